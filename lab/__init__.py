@@ -1,0 +1,1 @@
+"""Test rigs and stand-ins. Not packaged, and independent of the product."""
