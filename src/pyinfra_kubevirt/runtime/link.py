@@ -1,0 +1,132 @@
+"""The connection to a host, as far as pyinfra does not manage it: health, and raw streams."""
+
+import socket
+import subprocess
+from contextlib import suppress
+from typing import Protocol
+
+import gevent
+import paramiko
+from gevent.lock import RLock
+from pyinfra.api.exceptions import ConnectError
+from pyinfra.api.host import Host
+from pyinfra.connectors.local import LocalConnector
+from pyinfra.connectors.ssh import SSHConnector
+from pyinfra.connectors.util import clear_askpass_cache
+
+from pyinfra_kubevirt.findings import Refusal
+
+DROPPED = (OSError, EOFError, paramiko.SSHException)
+
+
+class Stream(Protocol):
+    """The input and output of a process on the host. A paramiko channel is one."""
+
+    def sendall(self, data: bytes, /) -> None: ...
+    def recv(self, size: int, /) -> bytes: ...
+    def shutdown_write(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class _LocalStream:
+    def __init__(self, command: str) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            theirs.setblocking(True)
+            self._process = subprocess.Popen(
+                command, shell=True, stdin=theirs, stdout=theirs, stderr=theirs
+            )
+
+    def sendall(self, data: bytes, /) -> None:
+        self._socket.sendall(data)
+
+    def recv(self, size: int, /) -> bytes:
+        return self._socket.recv(size)
+
+    def shutdown_write(self) -> None:
+        self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class Link:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._reconnecting = RLock()
+        self._tune()
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.host.connector, LocalConnector)
+
+    @property
+    def transport(self) -> paramiko.Transport | None:
+        connector = self.host.connector
+        if isinstance(connector, SSHConnector) and connector.client is not None:
+            transport: paramiko.Transport | None = connector.client.get_transport()
+            return transport
+        return None
+
+    @property
+    def is_up(self) -> bool:
+        if not isinstance(self.host.connector, SSHConnector):
+            return True
+        return self.transport is not None and self.transport.is_active()
+
+    def close(self) -> None:
+        if self.transport is not None:
+            self.transport.close()
+
+    def try_connect(self) -> bool:
+        """One quiet attempt to bring a lost connection back."""
+        with self._reconnecting:
+            if self.is_up:
+                return True
+            # paramiko logs a traceback for every half-started sshd that it meets.
+            log = paramiko.util.get_logger("paramiko.transport")
+            was_disabled, log.disabled = log.disabled, True
+            try:
+                with suppress(ConnectError, *DROPPED), gevent.Timeout(30, False):
+                    self.host.connector.connect()
+            finally:
+                log.disabled = was_disabled
+            if self.transport is None or not self.transport.is_authenticated():
+                self.close()
+                return False
+            clear_askpass_cache(self.host)
+            self._tune()
+            return True
+
+    def spawn(self, command: str) -> Stream:
+        """Start a command whose output and errors arrive on one stream."""
+        if self.is_local:
+            return _LocalStream(command)
+        if self.transport is None:
+            raise Refusal.of(
+                "connector-unsupported",
+                f"{self.host.name} is reached neither by SSH nor as @local",
+                "Name the host by its SSH address.",
+            )
+        channel = self.transport.open_session(timeout=60)
+        channel.set_combine_stderr(True)
+        channel.exec_command(command)
+        return channel
+
+    def _tune(self) -> None:
+        if self.transport is None:
+            return
+        self.transport.set_keepalive(15)
+        sock = self.transport.sock
+        if isinstance(sock, socket.socket):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):
+                # Without it a host that vanishes holds a command for a quarter of an hour.
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 120_000)
+
+
+def read_line(stream: Stream) -> str:
+    line = b""
+    while (byte := stream.recv(1)) not in (b"", b"\n"):
+        line += byte
+    return line.decode(errors="replace")

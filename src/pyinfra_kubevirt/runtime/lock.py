@@ -1,0 +1,65 @@
+"""One writer per host: a `flock` held by a process that lives as long as our connection."""
+
+import getpass
+import os
+import socket
+from collections.abc import Callable
+from datetime import UTC, datetime
+from shlex import quote
+
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.runtime.link import Stream, read_line
+
+_RUN = "/run/pyinfra-kubevirt.lock"
+# Shared by every command of a run. A killed run's apt or kubeadm goes on, and is waited for.
+_COMMANDS = "/run/pyinfra-kubevirt.commands.lock"
+
+_SCRIPT = f"""
+exec 9>>{_RUN}
+# After a drop, our own half-open connection may still hold it.
+if ! flock -n 9 && [ "$(head -n 1 {_RUN})" = "$holder" ]; then kill "$(tail -n 1 {_RUN})"; fi
+if ! flock -w 3 9; then
+    echo "held by $(head -n 1 {_RUN}), as process $(tail -n 1 {_RUN}) on the host"
+    exit
+fi
+printf '%s\\n' "$holder" $$ >{_RUN}
+if ! flock -n {_COMMANDS} true; then echo busy; flock {_COMMANDS} true 9>&-; fi
+echo locked
+exec cat >/dev/null
+"""
+
+
+class HostLock:
+    def __init__(self, open_stream: Callable[[str], Stream]) -> None:
+        self._open = open_stream
+        self._stream: Stream | None = None
+        started = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+        self._holder = f"{getpass.getuser()}@{socket.gethostname()} (pid {os.getpid()}, {started})"
+
+    def take(self, log: Callable[[str], None] = lambda _: None) -> None:
+        if self._stream is not None:
+            return
+        stream = self._open(f"holder={quote(self._holder)}{_SCRIPT}")
+        lines = []
+        while (line := read_line(stream)) not in ("locked", ""):
+            if line == "busy":
+                log("Waiting for a command that an interrupted run left running")
+            lines.append(line)
+        if not line:
+            stream.close()
+            raise Refusal.of(
+                "host-locked",
+                f"the host's lock is not free: {' '.join(lines)}",
+                "Let the other run finish. If it is dead, end that process on the host.",
+            )
+        self._stream = stream
+
+    def retake(self) -> None:
+        """Take it again on a new connection, if we held it on the old one."""
+        if self._stream is not None:
+            self._stream = None
+            self.take()
+
+    def guarding(self, command: str) -> str:
+        # -o: a daemon that the command starts must not inherit the lock.
+        return command if self._stream is None else f"flock -s -o {_COMMANDS} {command}"

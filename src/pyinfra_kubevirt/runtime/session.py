@@ -1,0 +1,152 @@
+"""What the operations of one host share during a run."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, TypeVar, cast
+
+from pyinfra import logger
+from pyinfra.api.arguments import pop_global_arguments
+from pyinfra.api.facts import FactBase
+from pyinfra.api.host import Host
+
+from pyinfra_kubevirt.facts.snapshot import HostSnapshot
+from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.hardware.cards import Card, select
+from pyinfra_kubevirt.hardware.state import HostState
+from pyinfra_kubevirt.kube.client import Client
+from pyinfra_kubevirt.runtime.access import connect
+from pyinfra_kubevirt.runtime.progress import Progress
+from pyinfra_kubevirt.runtime.shell import Shell
+from pyinfra_kubevirt.settings import Settings
+
+T = TypeVar("T")
+
+SETTINGS_KEY = "_pyinfra_kubevirt_settings"
+STAGE_KEY = "_pyinfra_kubevirt_stage"
+
+
+class Session:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.shell = Shell(host, self._arguments)
+        self.progress = Progress(self.log)
+        self.stage_seconds: dict[str, float] = defaultdict(float)
+        self.has_failed = False
+        self._facts: dict[tuple[object, ...], Any] = {}
+        self._client: Client | None = None
+        self._planned: set[str] = set()
+        self._reported: set[Finding] = set()
+        self._was_previewing = True
+
+    @classmethod
+    def of(cls, host: Host) -> "Session":
+        if "pyinfra_kubevirt" not in host.connector_data:
+            host.connector_data["pyinfra_kubevirt"] = cls(host)
+        return cast(Session, host.connector_data["pyinfra_kubevirt"])
+
+    @property
+    def previewing(self) -> bool:
+        return not self.host.state.is_executing
+
+    @property
+    def settings(self) -> Settings:
+        """The running stage's settings, or the host's data for an operation used alone."""
+        given: Settings | None = self.host.get_deploy_data().get(SETTINGS_KEY)
+        return given or Settings.from_data(self.host.data.dict())
+
+    def begin_operation(self) -> None:
+        if self._was_previewing and not self.previewing:
+            # The user may have sat at the prompt for an hour.
+            self._was_previewing = False
+            self._planned.clear()
+            self._reported.clear()
+            self.forget()
+
+    @property
+    def operation_names(self) -> set[str]:
+        return self.host.state.get_op_meta(self.host.current_op_hash or "").names
+
+    def add_time(self, seconds: float) -> None:
+        if stage := self.host.get_deploy_data().get(STAGE_KEY):
+            self.stage_seconds[stage] += seconds
+
+    def lock_host(self) -> None:
+        self.shell.ensure_connected()
+        self.shell.lock.take(self.log)
+
+    def fact(self, fact: type[FactBase[T]], *args: object) -> T:
+        """A fact, read as root and kept until something changes. Arguments must be hashable."""
+        key = (fact, *args)
+        if key not in self._facts:
+            instance = fact()
+            command = instance.command(*args) if callable(instance.command) else instance.command
+            output = self.shell.read(f"set +e\n{command}", doing=f"reading {fact.__name__}")
+            lines = output.split("\n") if output else []
+            self._facts[key] = instance.process(lines) if lines else instance.default()
+        return cast(T, self._facts[key])
+
+    def forget(self) -> None:
+        self._facts.clear()
+
+    @property
+    def host_state(self) -> HostState:
+        return self.fact(HostSnapshot)
+
+    @property
+    def node_name(self) -> str:
+        return self.settings.node_name or self.host_state.hostname.lower()
+
+    @property
+    def cards(self) -> tuple[Card, ...]:
+        """The cards that the settings choose. Refuses where that choice cannot be made."""
+        selection = select(self.host_state, self.settings)
+        self.judge(finding for finding in selection.findings if finding.is_error)
+        return selection.cards
+
+    @property
+    def cluster(self) -> Client:
+        """The cluster's API. Refuses with `cluster-absent` where there is none yet."""
+        if self._client is None:
+            if self.is_planned("cluster-absent"):
+                raise Refusal.of("cluster-absent", "there is no cluster yet", "Run stage 02.")
+            self._client = connect(self.shell, self.settings, self.progress, self._patience())
+        self._client.patience = self._patience()
+        return self._client
+
+    def forget_cluster(self) -> None:
+        """Call after a reboot or kubeadm: the next use reads the credentials and waits afresh."""
+        self._client = None
+
+    def plan(self, *codes: str) -> None:
+        """Tell the rest of a preview that the change about to be shown mends these findings."""
+        if self.previewing:
+            self._planned.update(codes)
+
+    def is_planned(self, code: str) -> bool:
+        return code in self._planned
+
+    def judge(self, findings: Iterable[Finding]) -> None:
+        """Log warnings once, and refuse with all errors that are neither waived nor planned."""
+        waived = self.settings.waived_findings
+        errors = []
+        for found in dict.fromkeys(findings):
+            finding = found.waived() if found.is_error and found.code in waived else found
+            if self.is_planned(finding.code):
+                continue
+            if finding.is_error:
+                errors.append(finding)
+            elif finding not in self._reported:
+                self._reported.add(finding)
+                self.host.log_styled(str(finding), log_func=logger.warning, fg="yellow")
+        if errors:
+            raise Refusal(*errors)
+
+    def log(self, message: str) -> None:
+        self.host.log(message)
+
+    def _patience(self) -> float:
+        return min(self.settings.wait_timeout, 10 if self.previewing else 600)
+
+    def _arguments(self) -> dict[str, Any]:
+        given = self.host.current_op_global_arguments
+        return dict(given or pop_global_arguments(self.host.state, self.host, {})[0])

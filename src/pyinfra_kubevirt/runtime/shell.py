@@ -1,0 +1,171 @@
+"""Scripts on the host, as root. They travel on standard input, so no log or `ps` shows them."""
+
+import getpass
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS
+from pyinfra.api.command import StringCommand
+from pyinfra.api.host import Host
+from pyinfra.connectors.util import make_unix_command_for_host
+
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.runtime.link import DROPPED, Link, Stream, read_line
+from pyinfra_kubevirt.runtime.lock import HostLock
+
+_PRELUDE = 'export LC_ALL=C PATH="$PATH:/usr/local/sbin:/usr/sbin:/sbin"; umask 022\n'
+_PER_COMMAND = {"_stdin", "_get_pty", "_timeout", "_success_exit_codes", "_chdir"}
+_RECONNECT_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Result:
+    ok: bool
+    stdout: str
+    stderr: str
+
+    @property
+    def tail(self) -> str:
+        return "\n".join([*self.stdout.splitlines()[-8:], *self.stderr.splitlines()[-12:]])
+
+
+class ConnectionLost(Refusal):
+    @classmethod
+    def to(cls, host: Host) -> "ConnectionLost":
+        return cls.of(
+            "connection-lost",
+            f"the SSH connection to {host.name} was lost",
+            "Check the host and the network, then run again: the run resumes where it stopped.",
+        )
+
+
+class Shell:
+    def __init__(self, host: Host, arguments: Callable[[], dict[str, Any]]) -> None:
+        self.host = host
+        self.link = Link(host)
+        self.lock = HostLock(self.open)
+        self.become_root = True
+        self._given_arguments = arguments
+
+    @cached_property
+    def user(self) -> str:
+        """Who we log in as."""
+        if self.link.is_local:
+            return "root" if os.geteuid() == 0 else getpass.getuser()
+        if self.link.transport is not None and (name := self.link.transport.get_username()):
+            return name
+        return self.host.run_shell_command(StringCommand("id -un"))[1].stdout
+
+    def run(self, script: str, *, doing: str = "a command", secret: bool = False) -> str:
+        """Run under `set -e` and return the output. A failure is refused with its last lines."""
+        result = self.attempt(f"set -e\n{script}", secret=secret)
+        if not result.ok:
+            raise self.failure(doing, result.stderr if secret else result.tail)
+        return result.stdout
+
+    def attempt(self, script: str, *, secret: bool = False) -> Result:
+        """Run and report. `secret` keeps the script and its output from -vv and -vvv."""
+        self.ensure_connected()
+        state = self.host.state
+        if state.print_input and not secret:
+            self.host.log(f">>> {script}")
+        try:
+            ok, output = self.host.run_shell_command(
+                StringCommand(self.lock.guarding("sh -s")),
+                print_output=state.print_output and not secret,
+                # The braces make sh read all of it first, so half a script never runs.
+                _stdin=f"{_PRELUDE}{{\n{script}\n}} </dev/null\n",
+                **self._arguments(),
+            )
+        except DROPPED:
+            raise ConnectionLost.to(self.host) from None
+        if not ok and not self.link.is_up:
+            raise ConnectionLost.to(self.host)
+        return Result(ok, output.stdout, output.stderr)
+
+    def read(self, script: str, *, doing: str, secret: bool = False) -> str:
+        """`run` for a script that changes nothing, so it can be repeated after a drop."""
+        try:
+            return self.run(script, doing=doing, secret=secret)
+        except ConnectionLost:
+            return self.run(script, doing=doing, secret=secret)
+
+    def open(self, script: str) -> Stream:
+        """Start a script that keeps its input and output. It shows in `ps`: no secrets."""
+        command = StringCommand(f"{_PRELUDE}echo started\n{script}")
+        for is_retry in (False, True):
+            wrapped = make_unix_command_for_host(
+                self.host.state, self.host, command, **self._arguments()
+            )
+            try:
+                stream = self.link.spawn(wrapped.get_raw_value())
+                # sudo may grumble first, about the host's name for one.
+                while (line := read_line(stream)) not in ("started", ""):
+                    pass
+            except DROPPED:
+                raise ConnectionLost.to(self.host) from None
+            if line:
+                return stream
+            stream.close()
+            if not is_retry:
+                # pyinfra asks for a sudo password here, or we learn why there is no root.
+                self.run("true", doing="becoming root")
+        raise ConnectionLost.to(self.host)
+
+    def send(self, source: Path, destination: str) -> None:
+        """Copy a file of any size from the controller. The caller verifies and renames it."""
+        self.ensure_connected()
+        stream = self.open(f"cat > {quote(destination)} && echo stored")
+        try:
+            with source.open("rb") as file:
+                while chunk := file.read(1 << 18):
+                    stream.sendall(chunk)
+            stream.shutdown_write()
+            answer = read_line(stream)
+        except DROPPED as error:
+            answer = str(error)
+        finally:
+            stream.close()
+        if answer != "stored":
+            raise self.failure(f"copying {source.name} to {destination}", answer)
+
+    def ensure_connected(self, timeout: float = _RECONNECT_SECONDS) -> None:
+        """Bring back a dropped connection, and the lock that went with it."""
+        if self.link.is_up:
+            return
+        deadline = time.monotonic() + timeout
+        while not self.link.try_connect():
+            if time.monotonic() > deadline:
+                raise ConnectionLost.to(self.host)
+            time.sleep(1)
+        self.lock.retake()
+
+    def failure(self, doing: str, output: str) -> Refusal:
+        if output.lstrip().startswith("sudo") or "sudo: not found" in output:
+            return Refusal.of(
+                "no-root",
+                f"{self.user} cannot become root:\n{output}",
+                "Log in as root or as a user with sudo; give its password as _sudo_password.",
+            )
+        return Refusal.of(
+            "command-failed",
+            f"{doing} failed:\n{output}",
+            "Mend the cause above and run again: the run resumes where it stopped.",
+        )
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = {
+            key: value
+            for key, value in self._given_arguments().items()
+            if key in CONNECTOR_ARGUMENT_KEYS and key not in _PER_COMMAND
+        }
+        has_a_way = any(arguments.get(key) for key in ("_sudo", "_doas", "_dzdo", "_su_user"))
+        if self.become_root and not has_a_way and self.user != "root":
+            arguments["_sudo"] = True
+        return arguments

@@ -1,0 +1,142 @@
+"""Turns our generators into pyinfra operations that preview truthfully and fail cleanly."""
+
+import inspect
+import time
+from collections.abc import Callable, Generator, Iterator
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
+
+import gevent
+from greenlet import greenlet
+from pyinfra import logger
+from pyinfra.api.arguments import ConnectorArguments
+from pyinfra.api.arguments_typed import PyinfraOperation
+from pyinfra.api.command import PyinfraCommand
+from pyinfra.api.host import Host
+from pyinfra.api.operation import operation
+from pyinfra.api.state import State
+from pyinfra.context import ctx_host
+
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.runtime.session import Session
+
+P = ParamSpec("P")
+
+
+class Change:
+    """What an operation yields just before it changes something.
+
+    A preview stops here. A real run comes back, so the code after the yield makes the change.
+    Facts that were read before it are forgotten, as are those read until the next yield.
+    """
+
+    def __init__(self, description: str, diff: str = "") -> None:
+        self.description = description
+        self.diff = diff
+
+
+Steps = Generator[Change, None, None]
+
+
+class Interrupted(BaseException):
+    """Thrown into a running operation at Ctrl-C, so that its `finally` blocks run."""
+
+
+running_operations: set[greenlet] = set()
+
+
+class _Outcome(PyinfraCommand):
+    """How pyinfra learns of a change or a failure: the work itself happens in the generator."""
+
+    def __init__(self, description: str, *, ok: bool) -> None:
+        super().__init__()
+        self._description = description
+        self._ok = ok
+
+    def __repr__(self) -> str:
+        return self._description
+
+    def execute(self, state: State, host: Host, connector_arguments: ConnectorArguments) -> bool:
+        return self._ok
+
+
+def step(function: Callable[Concatenate[Session, P], Steps]) -> PyinfraOperation[P]:
+    """An operation that may change something. It holds the host's lock."""
+    return _as_operation(function, changes=True)
+
+
+def check(function: Callable[Concatenate[Session, P], None]) -> PyinfraOperation[P]:
+    """An operation that only looks or waits. It never counts as a change."""
+    return _as_operation(function, changes=False)
+
+
+def _as_operation(
+    function: Callable[Concatenate[Session, P], Steps | None], *, changes: bool
+) -> PyinfraOperation[P]:
+    @wraps(function)
+    def commands(*args: P.args, **kwargs: P.kwargs) -> Generator[PyinfraCommand, None, None]:
+        session = Session.of(ctx_host.get())
+        if session.has_failed:
+            if not session.previewing:
+                yield _Outcome("stopped by an earlier failure", ok=False)
+            return
+        started = time.monotonic()
+        running_operations.add(gevent.getcurrent())
+        try:
+            with session.progress.shown():
+                session.begin_operation()
+                if changes and not session.previewing:
+                    session.lock_host()
+                yield from _announced(session, function(session, *args, **kwargs))
+        except Refusal as refusal:
+            yield from _refused(session, refusal, changes=changes)
+        except Interrupted:
+            interrupted = Refusal.of("interrupted", "stopped by Ctrl-C", "Run again to resume.")
+            yield from _refused(session, interrupted, changes=changes)
+        finally:
+            running_operations.discard(gevent.getcurrent())
+            if not session.previewing:
+                session.add_time(time.monotonic() - started)
+
+    signature = inspect.signature(function)
+    visible: Any = commands
+    visible.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
+    return operation()(commands)
+
+
+def _announced(session: Session, steps: Steps | None) -> Iterator[PyinfraCommand]:
+    if steps is None:
+        return
+    has_changed = False
+    try:
+        for change in steps:
+            verb = "Would" if session.previewing else "Will"
+            session.host.log_styled(f"{verb} {change.description}", fg="green")
+            if change.diff and (session.previewing or session.host.state.config.DIFF):
+                session.log(f"\n{change.diff}")
+            yield _Outcome(change.description, ok=True)
+            has_changed = True
+            session.progress(change.description.partition("\n")[0])
+            session.forget()
+    finally:
+        steps.close()
+        if has_changed:
+            session.forget()
+
+
+def _refused(session: Session, refusal: Refusal, *, changes: bool) -> Iterator[PyinfraCommand]:
+    findings = [finding for finding in refusal.findings if not session.is_planned(finding.code)]
+    if not findings:
+        if changes:
+            name = ", ".join(session.operation_names)
+            session.host.log_styled(f"Would run once the steps above are done: {name}", fg="green")
+            yield _Outcome("waits for earlier steps", ok=True)
+        return
+    session.host.log_styled("\n".join(map(str, findings)), log_func=logger.error, fg="red")
+    arguments: dict[str, Any] = dict(session.host.current_op_global_arguments or {})
+    if not (arguments.get("_ignore_errors") or arguments.get("_retries")):
+        # `State.fail_hosts` would prompt under --dry; this set alone decides the exit status.
+        session.has_failed = True
+        session.host.state.failed_hosts.add(session.host)
+    if not session.previewing:
+        yield _Outcome("refused", ok=False)

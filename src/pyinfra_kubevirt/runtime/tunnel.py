@@ -1,0 +1,69 @@
+"""Sockets that come out on the host, so the API server need not be reachable from here."""
+
+import socket
+from contextlib import suppress
+from shlex import quote
+
+import gevent
+import paramiko
+
+from pyinfra_kubevirt.runtime.link import DROPPED, Stream, read_line
+from pyinfra_kubevirt.runtime.shell import Shell
+
+_RELAY = """
+exec 3<>"/dev/tcp/$0/$1" || exit
+echo connected
+cat <&3 2>/dev/null & down=$!
+cat <&0 >&3 2>/dev/null & up=$!
+wait -n
+kill $down $up 2>/dev/null
+"""
+
+
+class Tunnel:
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+        self._can_forward = True
+
+    def dial(self, address: str, port: int) -> socket.socket:
+        if self._shell.link.is_local:
+            return socket.create_connection((address, port), timeout=30)
+        self._shell.ensure_connected()
+        stream = self._open(address, port)
+        # TLS needs a real socket, which a channel is not.
+        ours, theirs = socket.socketpair()
+        gevent.spawn(_pump, ours, stream)
+        return theirs
+
+    def _open(self, address: str, port: int) -> Stream:
+        transport = self._shell.link.transport
+        if self._can_forward and transport is not None:
+            try:
+                return transport.open_channel(
+                    "direct-tcpip", (address, port), ("127.0.0.1", 0), timeout=60
+                )
+            except paramiko.ChannelException as error:
+                if error.code != paramiko.OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED:
+                    raise ConnectionRefusedError(f"{address}:{port}: {error.text}") from None
+                self._can_forward = False
+            except DROPPED as error:
+                raise ConnectionError(f"{address}:{port}: {error}") from None
+        stream = self._shell.open(f"exec bash -c {quote(_RELAY)} {quote(address)} {port}")
+        if (answer := read_line(stream)) != "connected":
+            stream.close()
+            raise ConnectionRefusedError(f"{address}:{port}: {answer}")
+        return stream
+
+
+def _pump(sock: socket.socket, stream: Stream) -> None:
+    def copy(source: socket.socket | Stream, sink: socket.socket | Stream) -> None:
+        with suppress(*DROPPED):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+
+    directions = [gevent.spawn(copy, sock, stream), gevent.spawn(copy, stream, sock)]
+    gevent.joinall(directions, count=1)
+    gevent.killall(directions)
+    sock.close()
+    with suppress(*DROPPED):
+        stream.close()

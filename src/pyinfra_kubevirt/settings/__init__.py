@@ -1,0 +1,66 @@
+"""Flat inventory keys, parsed once into a frozen model."""
+
+import re
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any, Self
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.settings.cluster import AddonSettings, KubernetesSettings, SourceSettings
+from pyinfra_kubevirt.settings.guests import GuestSettings
+from pyinfra_kubevirt.settings.host import GpuSettings, HostSettings
+
+__all__ = ["Settings"]
+
+_SECRET_KEY = re.compile("cloud_init|sysprep|password|secret|token")
+
+
+class Settings(
+    SourceSettings, GuestSettings, AddonSettings, KubernetesSettings, GpuSettings, HostSettings
+):
+    """Everything a stage can be told. Each field is also an inventory key."""
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> Self:
+        """Pick our keys out of a host's data. Refuses with every bad one at once."""
+        ours = {
+            key: value
+            for key, value in data.items()
+            if key in cls.model_fields and value is not None
+        }
+        misspelt = list(cls._near_misses(data))
+        try:
+            settings = cls.model_validate(ours)
+        except ValidationError as error:
+            raise Refusal(*map(_bad_value, error.errors()), *misspelt) from None
+        if misspelt and "unknown-setting" not in settings.waived_findings:
+            raise Refusal(*misspelt)
+        return settings
+
+    @classmethod
+    def _near_misses(cls, data: Mapping[str, Any]) -> Iterator[Finding]:
+        for key in data:
+            if key in cls.model_fields or key.startswith(("_", "ssh_")):
+                continue
+            for meant in get_close_matches(key.lower(), cls.model_fields, n=1, cutoff=0.88):
+                yield Finding(
+                    "unknown-setting",
+                    f"{key} is not a setting; did you mean {meant}?",
+                    "Correct the key. If it is your own, add unknown-setting to waived_findings.",
+                )
+
+
+def _bad_value(error: ErrorDetails) -> Finding:
+    key = ".".join(str(part) for part in error["loc"])
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    value = error["input"]
+    # A whole section can hold a secret further in.
+    if _SECRET_KEY.search(key) or isinstance(value, Mapping | list | tuple):
+        subject = key
+    else:
+        subject = f"{key} = {re.sub(r'(?<=//)[^/]*@', '***@', repr(value))}"
+    problem = f"{subject}: {reason}" if subject else reason
+    return Finding("bad-setting", problem, "Correct it in the inventory; see docs/settings.md.")

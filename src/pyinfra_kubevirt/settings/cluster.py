@@ -1,0 +1,115 @@
+"""Settings for Kubernetes and its add-ons."""
+
+from ipaddress import IPv4Address, IPv4Network
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+
+from pyinfra_kubevirt.settings.values import (
+    DnsName,
+    Image,
+    IpAddress,
+    Many,
+    Network,
+    Section,
+    Sha256,
+    Text,
+    Url,
+    Version,
+    Word,
+    matching,
+    text,
+)
+
+KubeadmKind = Literal[
+    "InitConfiguration", "ClusterConfiguration", "KubeletConfiguration", "KubeProxyConfiguration"
+]
+
+
+def _fingerprint(value: object) -> str:
+    parse = matching(r"[0-9a-f]{40}", "a key fingerprint of 40 hex digits", lower=True)
+    return parse(text(value).replace(" ", "")).upper()
+
+
+def address_span(pool: str) -> tuple[IPv4Address, IPv4Address]:
+    """The first and last address of `a.b.c.d`, `a.b.c.d/n` or `a.b.c.d-e.f.g.h`."""
+    if "-" in pool:
+        first, last = pool.split("-")
+        return IPv4Address(first), IPv4Address(last)
+    network = IPv4Network(pool)
+    return network[0], network[-1]
+
+
+def _pool(value: object) -> str:
+    pool = text(value).replace(" ", "")
+    try:
+        first, last = address_span(pool)
+    except ValueError:
+        raise ValueError("expected 192.0.2.10-192.0.2.20, 192.0.2.0/28 or one address") from None
+    if first > last:
+        raise ValueError("expected the lower address first")
+    return f"{first}/32" if first == last else pool
+
+
+class KubernetesSettings(Section):
+    platform: Literal["kubeadm"] = Field("kubeadm", description="Where the cluster comes from.")
+    kubernetes_version: Version = Field("v1.35.10", description="Installed and held.")
+    kubernetes_apt_url: Url | None = Field(
+        None, description="A flat apt repository. Unset, pkgs.k8s.io for that minor."
+    )
+    kubernetes_apt_key_fingerprint: Annotated[str, BeforeValidator(_fingerprint)] = Field(
+        "DE15B14486CD377B9E876E1A234654DA9A296436", description="The only key trusted for it."
+    )
+    kubernetes_image_repository: Image = Field(
+        "registry.k8s.io", description="Where kubeadm's images come from."
+    )
+    pod_cidr: Network = Field(IPv4Network("10.244.0.0/16"), description="Addresses of pods.")
+    service_cidr: Network = Field(
+        IPv4Network("10.96.0.0/12"), description="Addresses of Services.", validate_default=True
+    )
+    node_name: DnsName | None = Field(None, description="Unset, the host name in lower case.")
+    node_address: IpAddress | None = Field(
+        None, description="Unset, the address of the default route."
+    )
+    kubeadm_overrides: dict[KubeadmKind, dict[str, Any]] = Field(
+        {}, description="Merged into kubeadm's configuration, by kind."
+    )
+    kubeadm_skip_phases: Many[Word] = Field((), description="Phases of `kubeadm init` to skip.")
+    allow_containerd_reconfigure: bool = Field(
+        False, description="Reconfigure and restart a containerd that something else uses."
+    )
+
+    @field_validator("service_cidr")
+    @classmethod
+    def _apart_from_pods(cls, services: IPv4Network, info: ValidationInfo) -> IPv4Network:
+        pods = info.data.get("pod_cidr")
+        if pods and pods.overlaps(services):
+            raise ValueError(f"expected a range outside pod_cidr ({pods})")
+        return services
+
+
+class AddonSettings(Section):
+    calico_version: Version = Field("v3.32.1", description="The pod network.")
+    local_path_version: Version = Field("v0.0.37", description="The storage provisioner.")
+    kubevirt_version: Version = Field("v1.8.4", description="KubeVirt and virtctl.")
+    kubevirt_feature_gates: Many[Word] = Field((), description="Gates to add to HostDevices.")
+    cdi_version: Version = Field("v1.65.0", description="The disk importer.")
+    metrics_server: bool = Field(False, description="Run stage 09 as part of site.")
+    metrics_server_version: Version = Field("v0.9.0", description="The metrics API.")
+    metrics_server_verify_kubelet: bool = Field(
+        False, description="Verify kubelet certificates; they must be signed by the cluster's CA."
+    )
+    metallb_version: Version = Field("v0.16.1", description="The load balancer.")
+    metallb_addresses: Many[Annotated[str, BeforeValidator(_pool)]] = Field(
+        (), description="Free addresses on the LAN. Set, site runs stage 13."
+    )
+
+
+class SourceSettings(Section):
+    download_mirror: Text | None = Field(
+        None, description="A URL or a folder on the controller, as `<component>/<version>/<file>`."
+    )
+    download_digests: dict[str, Sha256] = Field(
+        {}, description="The sha256 of downloads, by that same relative path."
+    )
+    registry_mirror: Url | None = Field(None, description="Tried first for every image pull.")
