@@ -1,0 +1,1 @@
+"""The lab: a throwaway Debian host under QEMU, with an IOMMU and emulated cards."""

@@ -1,0 +1,91 @@
+"""Container images made from plain binaries, as files that the guest's mirror serves."""
+
+import hashlib
+import io
+import json
+import re
+import tarfile
+from pathlib import Path
+
+from lab.guest.tools import run
+
+CONTROL_PLANE = ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"]
+ETCD_TAG = "3.5.16-0"  # Debian's version; kubeadm chooses etcd's flags by the tag
+
+LIBRARIES = "usr/lib/x86_64-linux-gnu"
+OCI = "application/vnd.oci.image"
+# Ignores a container's arguments, and ends promptly although it is process 1.
+IDLE = ["/bin/sh", "-c", "trap exit TERM; sleep 2147483647 & wait", "idle"]
+
+
+def registry(folder: Path, binaries: Path, debian_files: Path) -> None:
+    """Write blobs/<digest>, and manifests/<last part of the image's name>."""
+    (folder / "blobs").mkdir(parents=True)
+    (folder / "manifests").mkdir()
+    programs = {name: [binaries / name] for name in CONTROL_PLANE}
+    programs["kube-proxy"].append(debian_files / "usr/sbin/nft")
+    programs["etcd"] = [debian_files / "usr/bin/etcd"]
+    for name, paths in programs.items():
+        files = {f"usr/local/bin/{path.name}": path for path in paths}
+        files["lib64/ld-linux-x86-64.so.2"] = debian_files / LIBRARIES / "ld-linux-x86-64.so.2"
+        for library in _libraries(paths, debian_files / LIBRARIES):
+            files[f"{LIBRARIES}/{library}"] = debian_files / LIBRARIES / library
+        _image(folder, name, _layer(files, {}), entrypoint=[])
+
+    busybox = debian_files / "usr/bin/busybox"
+    applets = {f"bin/{name}": "busybox" for name in run(busybox, "--list").split()}
+    del applets["bin/busybox"]
+    shell = _layer({"bin/busybox": busybox}, applets)
+    _image(folder, "pause", shell, entrypoint=["/bin/sleep", "2147483647"])
+    _image(folder, "stand-in", shell, entrypoint=IDLE)
+
+
+def _libraries(programs: list[Path], folder: Path) -> list[str]:
+    found: set[str] = set()
+    pending = list(programs)
+    while pending:
+        needed = set(re.findall(r"\(NEEDED\).*\[(.+)\]", run("readelf", "-d", pending.pop())))
+        pending += [folder / name for name in needed - found]
+        found |= needed
+    return sorted(found)
+
+
+def _layer(files: dict[str, Path], links: dict[str, str]) -> bytes:
+    """Uncompressed, because an emulated processor inflates slowly."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, path in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size, entry.mode = path.stat().st_size, 0o755
+            with path.open("rb") as content:
+                archive.addfile(entry, content)
+        for name, target in links.items():
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.linkname = tarfile.SYMTYPE, target
+            archive.addfile(entry)
+    return buffer.getvalue()
+
+
+def _image(folder: Path, name: str, layer: bytes, entrypoint: list[str]) -> None:
+    described = _blob(folder, f"{OCI}.layer.v1.tar", layer)
+    config = {
+        "architecture": "amd64",
+        "os": "linux",
+        "config": {"Env": ["PATH=/usr/local/bin:/bin"], "Entrypoint": entrypoint},
+        "rootfs": {"type": "layers", "diff_ids": [described["digest"]]},
+    }
+    manifest = {
+        "schemaVersion": 2,
+        "mediaType": f"{OCI}.manifest.v1+json",
+        "config": _blob(folder, f"{OCI}.config.v1+json", json.dumps(config).encode()),
+        "layers": [described],
+    }
+    content = json.dumps(manifest).encode()
+    _blob(folder, f"{OCI}.manifest.v1+json", content)
+    (folder / "manifests" / name).write_bytes(content)
+
+
+def _blob(folder: Path, media_type: str, content: bytes) -> dict[str, str | int]:
+    digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
+    (folder / "blobs" / digest).write_bytes(content)
+    return {"mediaType": media_type, "digest": digest, "size": len(content)}

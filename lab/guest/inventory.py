@@ -1,0 +1,76 @@
+"""The inventory for the guest: ordinary settings, as a site with no internet would write them."""
+
+from pathlib import Path
+from pprint import pformat
+from typing import Any
+
+from lab.guest import hardware
+from lab.guest.disk import MIRROR_URL, USER
+from lab.guest.images import ETCD_TAG
+from lab.guest.machine import Guest
+from lab.guest.supplies import signing_key
+from lab.programs import KUBERNETES_VERSION
+
+RESOURCE_NAME = "lab.example/display"
+VM_NAME = "windows"
+IMAGE_PATH = f"/home/{USER}/guest.qcow2"
+
+ONE_CANDIDATE = {"extraArgs": [{"name": "leader-elect", "value": "false"}]}
+PATIENCE = "10m"
+
+# Everything here is for a processor that is some fifteen times slower than a real one.
+KUBEADM_OVERRIDES = {
+    "InitConfiguration": {
+        "timeouts": {
+            "controlPlaneComponentHealthCheck": PATIENCE,
+            "kubeletHealthCheck": PATIENCE,
+            "kubernetesAPICall": PATIENCE,
+        },
+    },
+    "ClusterConfiguration": {
+        "encryptionAlgorithm": "ECDSA-P256",
+        "controllerManager": ONE_CANDIDATE,
+        "scheduler": ONE_CANDIDATE,
+        "etcd": {"local": {"imageTag": ETCD_TAG}},
+    },
+    "KubeletConfiguration": {"serializeImagePulls": False, "runtimeRequestTimeout": PATIENCE},
+    "KubeProxyConfiguration": {"mode": "nftables"},
+}
+
+
+def settings(guest: Guest) -> dict[str, Any]:
+    return {
+        "ssh_hostname": "127.0.0.1",
+        "ssh_port": guest.ssh_port,
+        "ssh_user": USER,
+        "ssh_key": str(guest.key),
+        "ssh_known_hosts_file": str(guest.known_hosts),
+        "ssh_config_file": str(guest.ssh_config),
+        "ssh_allow_agent": False,
+        "_sudo": True,
+        "gpu_pci_addresses": [hardware.CARD.display],
+        "gpu_extra_functions": [hardware.CARD.audio],
+        "expected_gpu_pci_id": hardware.DISPLAY_ID,
+        "gpu_resource_name": RESOURCE_NAME,
+        "allow_reboot": True,
+        "reboot_timeout": 600,
+        "allow_emulation": True,
+        "wait_timeout": 900,
+        "kubernetes_version": KUBERNETES_VERSION,
+        "kubernetes_apt_url": f"{MIRROR_URL}/kubernetes/",
+        "kubernetes_apt_key_fingerprint": (signing_key() / "fingerprint").read_text(),
+        "registry_mirror": MIRROR_URL,
+        "kubeadm_overrides": KUBEADM_OVERRIDES,
+        "kubeadm_skip_phases": ["addon/coredns"],
+    }
+
+
+def write_inventory(guest: Guest, path: Path | None = None, **changes: Any) -> Path:
+    """Write the lab's settings with `changes` on top; a change of None leaves that key out."""
+    data = {key: value for key, value in (settings(guest) | changes).items() if value is not None}
+    path = path or guest.folder / "inventory.py"
+    path.write_text(
+        "# Written at each boot of the lab guest, whose SSH port changes.\n"
+        f"hosts = [('lab', {pformat(data, sort_dicts=False)})]\n"
+    )
+    return path

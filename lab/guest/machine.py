@@ -1,0 +1,218 @@
+"""The running guest: start it, talk to it, stop it, and keep checkpoints of its disk."""
+
+import io
+import json
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import tarfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lab import programs
+from lab.guest import hardware
+from lab.guest.cache import recipe_key
+from lab.guest.disk import USER, base_disk
+from lab.guest.supplies import supplies_disk
+from lab.guest.tools import LabError, install_missing, run, say
+
+LAB = Path(__file__).parents[1]
+CODE_FOR_GUEST = [LAB / "__init__.py", LAB / "standin", LAB / "guest" / "inside"]
+BOOT_TIMEOUT = 600
+
+
+class Guest:
+    """One guest, whose state lives in the cache so that any process can pick it up."""
+
+    def __init__(self, name: str = "guest") -> None:
+        self.folder = programs.cache() / name
+        self.disk = self.folder / "disk.qcow2"
+        self.console_log = self.folder / "console.log"
+        self.ssh_config = self.folder / "ssh_config"
+        self.key = self.folder / "key"
+        self.known_hosts = self.folder / "known_hosts"
+        self._monitor = self.folder / "monitor"
+        self._pid_file = self.folder / "pid"
+
+    @property
+    def running(self) -> bool:
+        try:
+            command = Path("/proc", self._pid_file.read_text().strip(), "cmdline").read_bytes()
+        except OSError:
+            return False
+        return bytes(self._pid_file) in command  # the number may since have gone to another process
+
+    @property
+    def ssh_port(self) -> int:
+        return int((self.folder / "port").read_text())
+
+    def up(self) -> None:
+        """Build what is missing, boot unless running, and bring the lab's code there up to date."""
+        if not self.running:
+            self._start()
+        self.wait_until("SSH", lambda: self.ssh("true").returncode == 0)
+        self._send_code()
+
+    def stop(self, *, cleanly: bool = True) -> None:
+        """Power off, keeping the disk. Not `cleanly` is a power cut."""
+        if not self.running:
+            return
+        if cleanly:
+            # An orderly shutdown waits minutes for containers; flushed filesystems are enough.
+            self.ssh("sudo sh -c 'sync; echo u > /proc/sysrq-trigger; sleep 1'", timeout=60)
+        self.monitor("quit")
+        while self.running:
+            time.sleep(0.1)
+
+    def reset(self) -> None:
+        """Throw the disk away; the next boot is a bare host."""
+        self.stop(cleanly=False)
+        self.disk.unlink(missing_ok=True)
+
+    def save(self, name: str) -> None:
+        """Power off and keep a copy of the disk."""
+        checkpoint = _checkpoint(name)
+        if not self.disk.exists():
+            raise LabError("there is no guest disk to save. Run `up` first.")
+        self.stop()
+        checkpoint.parent.mkdir(exist_ok=True)
+        shutil.copyfile(self.disk, checkpoint.with_suffix(".partial")).rename(checkpoint)
+
+    def restore(self, name: str) -> None:
+        """Replace the disk with a saved one; the next boot starts from there."""
+        checkpoint = _checkpoint(name)
+        if not checkpoint.exists():
+            known = ", ".join(sorted(path.stem for path in checkpoint.parent.glob("*.qcow2")))
+            raise LabError(f"no checkpoint is named {name!r}. Saved: {known or 'none'}.")
+        self.reset()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(checkpoint, self.disk)
+
+    def reboot(self) -> None:
+        before = self.boot_id()
+        self.ssh("sudo systemctl reboot")
+        read = "cat /proc/sys/kernel/random/boot_id"
+        self.wait_until("the reboot", lambda: self.ssh(read).stdout.strip() not in ("", before))
+
+    def boot_id(self) -> str:
+        return self.sudo("cat /proc/sys/kernel/random/boot_id").strip()
+
+    def driver(self, address: str) -> str | None:
+        link = self.ssh(f"readlink /sys/bus/pci/devices/{address}/driver || true")
+        link.check_returncode()
+        return Path(link.stdout.strip()).name or None
+
+    def plug_oversized_device(self) -> None:
+        """Add a device with a BAR that the kernel cannot assign, until the guest is stopped."""
+        self.monitor("device_add", **hardware.OVERSIZED_DEVICE)
+        seen = f"test -e /sys/bus/pci/devices/{hardware.OVERSIZED_ADDRESS}/resource"
+        self.wait_until("the device", lambda: self.ssh(seen).returncode == 0)
+
+    def ssh_command(self) -> list[str]:
+        if not self.running:
+            raise LabError("the guest is not running. Start it with `python -m lab.guest up`.")
+        return ["ssh", "-F", str(self.ssh_config), "lab"]
+
+    def ssh(
+        self, script: str, *, stdin: str = "", timeout: float = 900
+    ) -> subprocess.CompletedProcess[str]:
+        """Run a script as the sudo user. A timeout looks like a lost connection: exit 255."""
+        command = [*self.ssh_command(), script]
+        try:
+            return subprocess.run(
+                command, input=stdin, capture_output=True, text=True, timeout=timeout
+            )
+        except subprocess.TimeoutExpired:
+            return subprocess.CompletedProcess(command, 255, "", f"no answer in {timeout} s")
+
+    def sudo(self, script: str, *, stdin: str = "") -> str:
+        """Run a script as root and return its output. It must succeed."""
+        result = self.ssh(f"sudo sh -ec {shlex.quote(script)}", stdin=stdin)
+        if result.returncode:
+            raise LabError(f"in the guest, `{script}` exited {result.returncode}:\n{result.stderr}")
+        return result.stdout
+
+    def monitor(self, command: str, **arguments: str) -> Any:
+        """Send one QMP command to QEMU."""
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(self._monitor))
+            stream = connection.makefile("rw")
+            reply: dict[str, Any] = {}
+            for name, values in (("qmp_capabilities", {}), (command, arguments)):
+                print(json.dumps({"execute": name, "arguments": values}), file=stream, flush=True)
+                replies = (json.loads(line) for line in stream)
+                reply = next((r for r in replies if r.keys() & {"return", "error"}), {})
+                if "error" in reply:
+                    raise LabError(f"QEMU refused {name}: {reply['error']['desc']}")
+            return reply.get("return")
+
+    def wait_until(self, what: str, done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + BOOT_TIMEOUT
+        while self.running and time.monotonic() < deadline:
+            if done():
+                return
+            time.sleep(1)
+        raise LabError(f"gave up waiting for {what}. The guest's console is in {self.console_log}.")
+
+    def _start(self) -> None:
+        install_missing()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not self.disk.exists():
+            base = base_disk() / "disk.qcow2"
+            run("qemu-img", "create", "-f", "qcow2", "-F", "qcow2", "-b", base, self.disk)
+        supplies = supplies_disk()
+        self._write_ssh_files()
+        say("Booting the guest" + ("" if hardware.has_kvm() else " under emulation (no KVM here)"))
+        run(
+            "qemu-system-x86_64",
+            *hardware.qemu_arguments(self.disk, supplies, self.ssh_port),
+            *("-serial", f"file:{self.console_log}"),
+            *("-qmp", f"unix:{hardware.escaped(self._monitor)},server=on,wait=off"),
+            *("-daemonize", "-pidfile", self._pid_file),
+        )
+
+    def _write_ssh_files(self) -> None:
+        # The keys belong to the base under this disk, which may be older than today's recipe.
+        about = json.loads(run("qemu-img", "info", "--output=json", self.disk))
+        base = Path(about["backing-filename"]).parent
+        shutil.copy(base / "user_key", self.key)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        (self.folder / "port").write_text(str(port))
+        self.known_hosts.write_text(f"[127.0.0.1]:{port} {(base / 'host_key.pub').read_text()}")
+        self.ssh_config.write_text(
+            f"Host lab\n  HostName 127.0.0.1\n  Port {port}\n  User {USER}\n"
+            f'  IdentityFile "{self.key}"\n  IdentitiesOnly yes\n'
+            f'  UserKnownHostsFile "{self.known_hosts}"\n  BatchMode yes\n  LogLevel ERROR\n'
+            "  ConnectTimeout 15\n  ServerAliveInterval 30\n  KexAlgorithms curve25519-sha256\n"
+        )
+
+    def _send_code(self) -> None:
+        key = recipe_key(CODE_FOR_GUEST)
+        if self.ssh("cat /opt/lab/key").stdout == key:
+            return
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w") as archive:
+            for path in filter(Path.exists, CODE_FOR_GUEST):
+                archive.add(path, path.relative_to(LAB.parent), filter=_without_bytecode)
+        script = (
+            "rm -rf /opt/lab; mkdir /opt/lab; tar -xom -C /opt/lab; "
+            f"sh /opt/lab/lab/guest/inside/install.sh; printf {key} > /opt/lab/key"
+        )
+        command = [*self.ssh_command(), f"sudo sh -ec {shlex.quote(script)}"]
+        if subprocess.run(command, input=buffer.getvalue()).returncode:
+            raise LabError("could not install the mirror and the stand-ins in the guest.")
+
+
+def _without_bytecode(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    return None if "__pycache__" in entry.name else entry
+
+
+def _checkpoint(name: str) -> Path:
+    if not re.fullmatch(r"[\w-]+", name):
+        raise LabError(f"a checkpoint's name takes letters, digits, - and _, not {name!r}.")
+    return programs.cache() / "checkpoints" / f"{name}.qcow2"
