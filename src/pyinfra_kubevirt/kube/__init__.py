@@ -1,0 +1,1 @@
+"""The Kubernetes API: a client, server-side diffs, apply order, readiness and waits."""

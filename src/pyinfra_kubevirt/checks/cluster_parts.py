@@ -1,0 +1,39 @@
+"""The parts of the stack that later stages stand on, and what to say when one is missing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pyinfra_kubevirt.findings import Finding
+from pyinfra_kubevirt.objects import Object, dig
+
+DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+
+
+@dataclass(frozen=True)
+class Part:
+    api_version: str
+    kind: str
+    absent: Finding
+    matches: Callable[[Object], bool] = lambda _: True
+
+
+def is_default_class(storage_class: Object) -> bool:
+    return bool(dig(storage_class, "metadata", "annotations", DEFAULT_CLASS) == "true")
+
+
+STORAGE = Part(
+    "storage.k8s.io/v1",
+    "StorageClass",
+    Finding("storage-absent", "there is no default StorageClass", "Run deploys/s03_storage.py."),
+    is_default_class,
+)
+KUBEVIRT = Part(
+    "kubevirt.io/v1",
+    "KubeVirt",
+    Finding("kubevirt-absent", "KubeVirt is not installed", "Run deploys/s04_kubevirt.py."),
+)
+CDI = Part(
+    "cdi.kubevirt.io/v1beta1",
+    "CDI",
+    Finding("cdi-absent", "CDI is not installed", "Run deploys/s05_minio_cdi.py."),
+)

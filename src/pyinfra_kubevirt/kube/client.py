@@ -1,0 +1,283 @@
+"""The official client's transport, speaking plain dicts. Only a 404 means absent."""
+
+import builtins
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+import gevent.pool
+import urllib3
+from gevent.lock import RLock
+from kubernetes.client import Configuration
+from kubernetes.client.exceptions import ApiException
+from kubernetes.client.rest import RESTClientObject
+from websocket import WebSocketException
+
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.kube.connection import CONNECTIONS, Dial, exec_streams, pool_manager
+from pyinfra_kubevirt.kube.credentials import Credentials
+from pyinfra_kubevirt.kube.errors import UNREACHABLE, ApiError
+from pyinfra_kubevirt.objects import Object, Ref
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+FIELD_MANAGER = "pyinfra-kubevirt"
+_BROKEN = (OSError, urllib3.exceptions.HTTPError, ApiException, WebSocketException)
+
+
+def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map`, with requests in flight together. The first refusal is raised once all have ended."""
+
+    def attempt(item: T) -> R | Refusal:
+        try:
+            return function(item)
+        except Refusal as refusal:
+            return refusal
+
+    pool = gevent.pool.Pool(CONNECTIONS)
+    try:
+        outcomes = [task.get() for task in [pool.spawn(attempt, item) for item in items]]
+    finally:
+        pool.kill(block=False)
+    results = []
+    for outcome in outcomes:
+        if isinstance(outcome, Refusal):
+            raise outcome
+        results.append(outcome)
+    return results
+
+
+class Client:
+    def __init__(
+        self,
+        credentials: Credentials,
+        dial: Dial,
+        *,
+        progress: Callable[[str], None] = lambda _: None,
+        patience: float = 0,
+    ) -> None:
+        self.progress = progress
+        self.patience = patience
+        """Seconds for which a passing fault is retried."""
+        self._credentials = credentials
+        self._dial = dial
+        host = f"[{credentials.host}]" if ":" in credentials.host else credentials.host
+        self._origin = f"https://{host}:{credentials.port}"
+        self._rest = RESTClientObject(Configuration())
+        self._rest.pool_manager = pool_manager(credentials, dial)
+        self._resources: dict[str, dict[str, Object]] = {}
+        self._discovering: dict[str, RLock] = {}
+
+    def wait_until_serving(self) -> None:
+        """A server that has just started gives wrong answers, such as 403, until it is ready."""
+        self._retrying(lambda: self._send("GET", "/readyz").data, also=(403, 500))
+
+    def serves(self, api_version: str, kind: str) -> bool:
+        return self._resource(api_version, kind) is not None
+
+    def get(self, ref: Ref) -> Object | None:
+        try:
+            return self.request("GET", self._path_of(ref), subject=str(ref))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def list(
+        self,
+        api_version: str,
+        kind: str,
+        namespace: str | None = None,
+        labels: str = "",
+        fields: str = "",
+    ) -> builtins.list[Object]:
+        query = {"labelSelector": labels, "fieldSelector": fields}
+        try:
+            found = self.request("GET", self._path(api_version, kind, namespace), query=query)
+        except ApiError as error:
+            if error.status == 404:
+                return []
+            raise
+        return [{"apiVersion": api_version, "kind": kind, **item} for item in found["items"] or []]
+
+    def apply(self, obj: Object, *, dry_run: bool = False) -> Object:
+        ref = Ref.of(obj)
+        query = {"fieldManager": FIELD_MANAGER, "force": "true", "dryRun": "All" * dry_run}
+        return self.request(
+            "PATCH",
+            self._path_of(ref),
+            obj,
+            query=query,
+            content_type="application/apply-patch+yaml",
+            subject=str(ref),
+        )
+
+    def create(self, obj: Object) -> Object:
+        ref = Ref.of(obj)
+        path = self._path(ref.api_version, ref.kind, ref.namespace or "default")
+        query = {"fieldManager": FIELD_MANAGER, "fieldValidation": "Strict"}
+        return self.request("POST", path, obj, query=query, subject=str(ref))
+
+    def patch(self, ref: Ref, merge_patch: Object) -> Object:
+        return self.request(
+            "PATCH",
+            self._path_of(ref),
+            merge_patch,
+            query={"fieldManager": f"{FIELD_MANAGER}-patch"},
+            content_type="application/merge-patch+json",
+            subject=str(ref),
+        )
+
+    def delete(self, ref: Ref) -> None:
+        try:
+            options = {"propagationPolicy": "Background"}
+            self.request("DELETE", self._path_of(ref), options, subject=str(ref))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    def logs(self, namespace: str, pod: str, container: str, tail: int | None = None) -> str:
+        """One try: a container that has not started has no log, and callers ask again."""
+        path = f"{self._path('v1', 'Pod', namespace)}/{pod}/log"
+        query = {"container": container, "tailLines": str(tail or "")}
+        return self._send("GET", path, query=query).data.decode(errors="replace")
+
+    def exec(self, namespace: str, pod: str, container: str, command: builtins.list[str]) -> str:
+        query = {"container": container, "command": command, "stdout": "true", "stderr": "true"}
+        url = f"{self._origin}{self._path('v1', 'Pod', namespace)}/{pod}/exec"
+        subject = f"running `{command[0]}` in pod {namespace}/{pod}"
+        try:
+            output, errors, status = exec_streams(
+                self._credentials, self._dial, f"{url}?{urlencode(query, doseq=True)}"
+            )
+        except _BROKEN as error:
+            raise ApiError(getattr(error, "status_code", 502), str(error), subject) from None
+        if json.loads(status or b"{}").get("status") != "Success":
+            raise ApiError.from_body(500, errors or status, subject)
+        return output.decode(errors="replace")
+
+    def watch(
+        self,
+        api_version: str,
+        kind: str,
+        namespace: str | None = None,
+        *,
+        fields: str = "",
+        labels: str = "",
+        seconds: int = 300,
+    ) -> Iterator[tuple[str, Object]]:
+        """The present objects as ADDED, then changes. Ends, quietly, on any break or expiry."""
+        query = {"fieldSelector": fields, "labelSelector": labels, "timeoutSeconds": str(seconds)}
+        try:
+            path = self._path(api_version, kind, namespace)
+            response = self._send("GET", path, query={"watch": "true", **query}, stream=seconds)
+        except ApiError:
+            return
+        try:
+            pending = b""
+            for chunk in response.stream(None):
+                *lines, pending = (pending + chunk).split(b"\n")
+                for event in map(json.loads, lines):
+                    if event["type"] == "ERROR":
+                        return
+                    yield event["type"], event["object"]
+        except _BROKEN:
+            return
+        finally:
+            response.close()
+            response.release_conn()
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        *,
+        query: dict[str, str] | None = None,
+        content_type: str = "application/json",
+        subject: str = "",
+    ) -> Object:
+        data = self._retrying(
+            lambda: self._send(method, path, body, query, content_type, subject).data
+        )
+        return json.loads(data) if data.lstrip().startswith(b"{") else {}
+
+    def _retrying(self, attempt: Callable[[], T], also: tuple[int, ...] = ()) -> T:
+        deadline = time.monotonic() + self.patience
+        pause = 0.1
+        while True:
+            try:
+                return attempt()
+            except ApiError as error:
+                if time.monotonic() > deadline or not (error.is_transient or error.status in also):
+                    raise
+                self.progress(f"waiting for the API server: {error.message[:200]}")
+            time.sleep(pause)
+            pause = min(pause * 2, 1)
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        query: dict[str, str] | None = None,
+        content_type: str = "application/json",
+        subject: str = "",
+        stream: int = 0,
+    ) -> urllib3.BaseHTTPResponse:
+        given = urlencode({key: value for key, value in (query or {}).items() if value})
+        headers = {
+            "Accept": "application/json, */*",
+            "Content-Type": content_type,
+            "User-Agent": FIELD_MANAGER,
+            **self._credentials.headers,
+        }
+        try:
+            response: urllib3.BaseHTTPResponse = self._rest.request(
+                method,
+                f"{self._origin}{path}{'?' * bool(given)}{given}",
+                headers=headers,
+                body=body,
+                _request_timeout=(60, stream + 90),
+            ).response
+            if not stream or response.status >= 300:
+                data = response.data
+        except _BROKEN as error:
+            cause = error.args[-1] if isinstance(error, urllib3.exceptions.ProtocolError) else error
+            raise ApiError(UNREACHABLE, " ".join(str(cause).split()), subject) from None
+        if response.status >= 300:
+            raise ApiError.from_body(response.status, data, subject or f"{method} {path}")
+        return response
+
+    def _path_of(self, ref: Ref) -> str:
+        collection = self._path(ref.api_version, ref.kind, ref.namespace or "default")
+        return f"{collection}/{quote(ref.name, safe=':')}"
+
+    def _path(self, api_version: str, kind: str, namespace: str | None) -> str:
+        resource = self._resource(api_version, kind)
+        if resource is None:
+            raise ApiError(404, "it has no such kind", f"{kind} in {api_version}")
+        place = f"/namespaces/{namespace}" if namespace and resource["namespaced"] else ""
+        return f"{_root(api_version)}{place}/{resource['name']}"
+
+    def _resource(self, api_version: str, kind: str) -> Object | None:
+        # A miss is never remembered: an operator may add the kind at any moment.
+        with self._discovering.setdefault(api_version, RLock()):
+            if kind not in self._resources.get(api_version, {}):
+                try:
+                    listed: Any = self.request("GET", _root(api_version))["resources"]
+                except ApiError as error:
+                    if error.status != 404:
+                        raise
+                    return None
+                self._resources[api_version] = {
+                    each["kind"]: each for each in listed or [] if "/" not in each["name"]
+                }
+        return self._resources[api_version].get(kind)
+
+
+def _root(api_version: str) -> str:
+    return f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"

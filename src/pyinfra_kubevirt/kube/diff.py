@@ -1,0 +1,74 @@
+"""What applying an object would change. The server computes it, so defaults make no noise."""
+
+from dataclasses import dataclass
+from difflib import unified_diff
+
+from pyinfra_kubevirt import yamlio
+from pyinfra_kubevirt.kube.client import Client, concurrently
+from pyinfra_kubevirt.objects import Object, Ref
+
+_SERVER_METADATA = ("managedFields", "resourceVersion", "generation", "uid", "creationTimestamp")
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_SHOWN_LINES = 80
+
+
+@dataclass(frozen=True)
+class Difference:
+    wanted: Object
+    live: Object | None = None
+    merged: Object | None = None
+
+    @property
+    def is_change(self) -> bool:
+        return self.live is None or _content(self.live) != _content(self.merged or {})
+
+    @property
+    def summary(self) -> str:
+        return f"{'create' if self.live is None else 'update'} {Ref.of(self.wanted)}"
+
+    def unified(self) -> str:
+        before = _content(self.live or {})
+        after = _content(self.merged or self.wanted)
+        if self.wanted["kind"] == "Secret":
+            before, after = _masked(before, before), _masked(after, before)
+        old, new = (
+            yamlio.dump_all([side], sort_keys=True).splitlines() if side else []
+            for side in (before, after)
+        )
+        name = str(Ref.of(self.wanted))
+        lines = list(unified_diff(old, new, f"{name} (live)", f"{name} (wanted)", lineterm=""))
+        if self.live is None and len(lines) > _SHOWN_LINES * 2:
+            lines[_SHOWN_LINES:] = [f"+ ... and {len(lines) - _SHOWN_LINES} more lines"]
+        return "\n".join(lines)
+
+
+def differences(client: Client, objects: list[Object]) -> list[Difference]:
+    def compare(wanted: Object) -> Difference:
+        live = client.get(Ref.of(wanted))
+        return Difference(wanted, live, live and client.apply(wanted, dry_run=True))
+
+    return concurrently(compare, objects)
+
+
+def _content(obj: Object) -> Object:
+    content = {key: value for key, value in obj.items() if key != "status"}
+    if "metadata" in obj:
+        metadata = {k: v for k, v in obj["metadata"].items() if k not in _SERVER_METADATA}
+        annotations = metadata.pop("annotations", None) or {}
+        # kubectl keeps a whole copy there, a Secret's values included.
+        if kept := {key: value for key, value in annotations.items() if key != _LAST_APPLIED}:
+            metadata["annotations"] = kept
+        content["metadata"] = metadata
+    return content
+
+
+def _masked(secret: Object, before: Object) -> Object:
+    masked = dict(secret)
+    for section in ("data", "stringData"):
+        if secret.get(section):
+            earlier = before.get(section) or {}
+            masked[section] = {
+                key: "(secret)" if earlier.get(key, value) == value else "(secret, changed)"
+                for key, value in secret[section].items()
+            }
+    return masked

@@ -1,0 +1,45 @@
+"""The API server's answers, sorted into those worth retrying and those that are final."""
+
+import json
+
+from pyinfra_kubevirt.findings import Finding, Refusal
+
+UNREACHABLE = 0
+
+# A misspelt field is a 500 too, so the status alone does not decide.
+_TRANSIENT_500 = ("failed calling webhook", "etcdserver:", "storage is (re)initializing")
+
+
+class ApiError(Refusal):
+    def __init__(self, status: int, message: str, subject: str) -> None:
+        self.status = status
+        self.message = message
+        if status == UNREACHABLE:
+            code = "api-unreachable"
+            problem = f"the API server does not answer: {message}"
+            remedy = "On the host, see `journalctl -u kubelet` and `sudo ss -ltnp`."
+        elif status in (401, 403) and "admission webhook" not in message:
+            code = "api-denied"
+            problem = f"{subject}: the API server denies us ({status}): {message}"
+            remedy = "Check the credentials; `kubeadm certs check-expiration` shows their age."
+        else:
+            code = "api-refused"
+            problem = f"{subject}: the API server answered {status}: {message}"
+            remedy = "Mend what the message names, then run again."
+        super().__init__(Finding(code, problem, remedy))
+
+    @classmethod
+    def from_body(cls, status: int, body: bytes, subject: str) -> "ApiError":
+        try:
+            message = str(json.loads(body)["message"])
+        except (ValueError, LookupError, TypeError):
+            message = body.decode(errors="replace").strip()
+        return cls(status, message[:2000], subject)
+
+    @property
+    def is_transient(self) -> bool:
+        if self.status == UNREACHABLE:
+            return "CERTIFICATE" not in self.message
+        if self.status == 500:
+            return any(sign in self.message for sign in _TRANSIENT_500)
+        return self.status in (429, 502, 503, 504)

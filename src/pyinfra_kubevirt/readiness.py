@@ -1,0 +1,223 @@
+"""Readiness as a pure function of one object. A kind that has no rule is not ready by default."""
+
+from collections.abc import Callable
+
+from pyinfra_kubevirt.objects import Object, condition, dig, is_true
+from pyinfra_kubevirt.status import (
+    Status,
+    explained,
+    failed,
+    progressing,
+    ready,
+    stuck,
+    worst,
+)
+
+# Kinds that nothing reconciles, or that wait for a consumer: to exist is all they do.
+_INERT = frozenset(
+    """ClusterRole ClusterRoleBinding ConfigMap CronJob CSIDriver DeviceClass IngressClass
+    IPAddressPool L2Advertisement LimitRange MutatingWebhookConfiguration NetworkPolicy
+    PersistentVolume PodDisruptionBudget PriorityClass ResourceClaimTemplate ResourceQuota Role
+    RoleBinding RuntimeClass Secret ServiceAccount StorageClass StorageProfile
+    ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding
+    ValidatingWebhookConfiguration""".split()  # noqa: SIM905
+)
+_NEVER_STARTS = ("InvalidImageName", "ErrImageNeverPull")
+_MAY_NEVER_START = (
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "CreateContainerConfigError",
+    "CreateContainerError",
+)
+_NO_SUCH_IMAGE = ("not found", "manifest unknown", "pull access denied", "401 Unauthorized")
+_CRASHES_TOLERATED = 5
+
+
+def status_of(obj: Object) -> Status:
+    if dig(obj, "metadata", "deletionTimestamp"):
+        return progressing("being deleted")
+    if obj["kind"] in _INERT:
+        return ready()
+    return _RULES.get(obj["kind"], _unknown)(obj)
+
+
+def _unknown(obj: Object) -> Status:
+    if condition(obj, "Ready"):
+        return _by_condition("Ready")(obj)
+    return stuck("no Ready condition, and no rule for this kind; apply it with wait=False")
+
+
+def _by_condition(type_: str) -> Callable[[Object], Status]:
+    def rule(obj: Object) -> Status:
+        if is_true(obj, type_):
+            return ready()
+        return progressing(explained(condition(obj, type_)) or f"not {type_} yet")
+
+    return rule
+
+
+def _is_stale(obj: Object) -> bool:
+    observed = dig(obj, "status", "observedGeneration", default=0)
+    return bool(observed < dig(obj, "metadata", "generation", default=1))
+
+
+def _counted(obj: Object, wanted: int, **fields: str) -> Status:
+    if _is_stale(obj):
+        return progressing("not seen by its controller yet")
+    for word, field in fields.items():
+        if (count := dig(obj, "status", field, default=0)) != wanted:
+            return progressing(f"{count} of {wanted} pods {word}")
+    return ready()
+
+
+def _deployment(obj: Object) -> Status:
+    if is_true(obj, "ReplicaFailure"):
+        return stuck(explained(condition(obj, "ReplicaFailure")))
+    wanted = dig(obj, "spec", "replicas", default=1)
+    return _counted(
+        obj, wanted, updated="updatedReplicas", available="availableReplicas", left="replicas"
+    )
+
+
+def _stateful_set(obj: Object) -> Status:
+    wanted = dig(obj, "spec", "replicas", default=1)
+    return _counted(obj, wanted, updated="updatedReplicas", ready="readyReplicas")
+
+
+def _daemon_set(obj: Object) -> Status:
+    wanted = dig(obj, "status", "desiredNumberScheduled", default=0)
+    if not wanted:
+        return progressing("no node runs it")
+    return _counted(obj, wanted, updated="updatedNumberScheduled", available="numberAvailable")
+
+
+def _pod(pod: Object) -> Status:
+    status = pod.get("status", {})
+    if status.get("phase") == "Failed":
+        return failed(explained(status) or "the pod failed")
+    if status.get("phase") == "Succeeded" or is_true(pod, "Ready"):
+        return ready()
+    scheduled = condition(pod, "PodScheduled")
+    if scheduled.get("reason") == "Unschedulable":
+        # A new node is tainted until its network is up, however long the pull takes.
+        passing = "not-ready" in scheduled.get("message", "")
+        return (progressing if passing else stuck)(explained(scheduled))
+    containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+    troubles = [trouble for each in containers if (trouble := _container_trouble(each))]
+    return worst(troubles or [progressing(f"{status.get('phase', 'Pending')}, not ready")])
+
+
+def _container_trouble(container: Object) -> Status | None:
+    waiting = dig(container, "state", "waiting", default={})
+    reason, text = waiting.get("reason"), f"container {container['name']}: {explained(waiting)}"
+    if reason in _NEVER_STARTS:
+        return failed(text)
+    if reason in ("ErrImagePull", "ImagePullBackOff") and any(s in text for s in _NO_SUCH_IMAGE):
+        return failed(text)
+    if reason in _MAY_NEVER_START:
+        return stuck(text)
+    if reason == "CrashLoopBackOff":
+        ended = dig(container, "lastState", "terminated", "reason", default="Error")
+        often = container.get("restartCount", 0) >= _CRASHES_TOLERATED
+        return (stuck if often else progressing)(f"{text} (last exit: {ended})")
+    return None
+
+
+def _job(job: Object) -> Status:
+    if is_true(job, "Failed"):
+        return failed(explained(condition(job, "Failed")))
+    return _by_condition("Complete")(job)
+
+
+def _service(service: Object) -> Status:
+    needs_address = dig(service, "spec", "type") == "LoadBalancer"
+    if needs_address and not dig(service, "status", "loadBalancer", "ingress"):
+        return progressing("no load balancer address yet")
+    return ready()
+
+
+def _in_phase(wanted: str, fatal: str = "") -> Callable[[Object], Status]:
+    def rule(obj: Object) -> Status:
+        phase = dig(obj, "status", "phase", default="new")
+        if phase == wanted:
+            return ready()
+        return (failed if phase == fatal else progressing)(f"{phase}, not {wanted}")
+
+    return rule
+
+
+def _operated(obj: Object) -> Status:
+    """KubeVirt and CDI. Available alone stays true all through an upgrade."""
+    synchronized = condition(obj, "Synchronized")
+    if synchronized.get("status") == "False":
+        return stuck(explained(synchronized))
+    if not (phase := _in_phase("Deployed")(obj)).is_ready:
+        return phase
+    for busy in ("Progressing", "Degraded"):
+        if is_true(obj, busy):
+            return progressing(explained(condition(obj, busy)) or busy)
+    return _by_condition("Available")(obj)
+
+
+def _kubevirt(obj: Object) -> Status:
+    status = _operated(obj)
+    if status.is_ready and _is_stale(obj):
+        return progressing("the new configuration is not rolled out yet")
+    return status
+
+
+def _data_volume(volume: Object) -> Status:
+    phase = dig(volume, "status", "phase") or "new"
+    running = condition(volume, "Running")
+    if phase == "Succeeded":
+        return ready()
+    if phase == "Failed":
+        return failed(explained(running) or "the import failed")
+    if dig(volume, "status", "restartCount", default=0) and running.get("status") == "False":
+        # CDI itself would retry for ever.
+        return stuck(explained(running))
+    done = dig(volume, "status", "progress", default="N/A")
+    return progressing(phase if done == "N/A" else f"{phase} {done}")
+
+
+def _instance(vmi: Object) -> Status:
+    phase = dig(vmi, "status", "phase", default="new")
+    synchronized = condition(vmi, "Synchronized")
+    if phase in ("Failed", "Succeeded"):
+        return failed(f"ended as {phase}. {explained(synchronized)}".strip())
+    if synchronized.get("status") == "False":
+        final = "is not permitted" in synchronized.get("message", "")
+        return (failed if final else stuck)(explained(synchronized))
+    return ready() if phase == "Running" and is_true(vmi, "Ready") else progressing(phase)
+
+
+def _machine(vm: Object) -> Status:
+    printable = dig(vm, "status", "printableStatus", default="new")
+    if is_true(vm, "Failure"):
+        return stuck(explained(condition(vm, "Failure")))
+    if is_true(vm, "Ready"):
+        return ready()
+    if printable == "Stopped" and dig(vm, "spec", "runStrategy") in ("Halted", "Manual"):
+        return ready()
+    is_error = "Err" in printable or printable.endswith("BackOff")
+    return (stuck if is_error else progressing)(printable)
+
+
+_RULES: dict[str, Callable[[Object], Status]] = {
+    "APIService": _by_condition("Available"),
+    "CDI": _operated,
+    "CustomResourceDefinition": _by_condition("Established"),
+    "DaemonSet": _daemon_set,
+    "DataVolume": _data_volume,
+    "Deployment": _deployment,
+    "Job": _job,
+    "KubeVirt": _kubevirt,
+    "Namespace": _in_phase("Active"),
+    "Node": _by_condition("Ready"),
+    "PersistentVolumeClaim": _in_phase("Bound", "Lost"),
+    "Pod": _pod,
+    "Service": _service,
+    "StatefulSet": _stateful_set,
+    "VirtualMachine": _machine,
+    "VirtualMachineInstance": _instance,
+}

@@ -1,0 +1,95 @@
+"""Fetches pinned files into the controller's cache. A wrong file never gets there."""
+
+import hashlib
+import http.client
+import os
+import re
+import shutil
+import tempfile
+import urllib.request
+from pathlib import Path
+from typing import IO
+from urllib.parse import urlsplit
+
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
+from pyinfra_kubevirt.upstream import Download
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def unverified(download: Download, remedy: str = "") -> list[Finding]:
+    if download.sha256:
+        return []
+    problem = f"no sha256 is known for {download.path}, so the file is unverified"
+    remedy = remedy or f'Set download_digests={{"{download.path}": "<sha256>"}}.'
+    return [Finding("download-unverified", problem, remedy, Severity.WARNING)]
+
+
+def fetch(download: Download) -> Path:
+    is_url = _is_url(download.source)
+    if not is_url and download.sha256 is None:
+        # A copy would only go stale.
+        with _open(download):
+            return Path(download.source).expanduser()
+    key = download.sha256 or hashlib.sha256(download.source.encode()).hexdigest()
+    cached = _cache_folder() / f"{key[:16]}-{Path(download.path).name}"
+    if cached.exists() and download.sha256 in (None, sha256_of(cached)):
+        return cached
+    try:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        cached.unlink(missing_ok=True)
+        with _open(download) as source, tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
+            partial = Path(scratch, "partial")
+            with partial.open("wb") as file:
+                shutil.copyfileobj(source, file)
+            if missing := getattr(source, "length", None):
+                raise OSError(f"the transfer ended {missing} bytes short")
+            _verify(download, sha256_of(partial))
+            partial.replace(cached)
+    except (OSError, http.client.HTTPException) as error:
+        raise _failure(download, error) from None
+    return cached
+
+
+def _is_url(source: str) -> bool:
+    return urlsplit(source).scheme in ("http", "https")
+
+
+def _open(download: Download) -> IO[bytes]:
+    try:
+        if _is_url(download.source):
+            response: IO[bytes] = urllib.request.urlopen(download.source, timeout=60)
+            return response
+        return Path(download.source).expanduser().open("rb")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise _failure(download, error) from None
+
+
+def _verify(download: Download, actual: str) -> None:
+    if download.sha256 not in (None, actual):
+        raise Refusal.of(
+            "download-mismatch",
+            f"{_shown(download)} is not the pinned file\n"
+            f"expected sha256 {download.sha256}\nreceived sha256 {actual}",
+            "Check the mirror or proxy. If you trust this file, set its digest in download_digests.",
+        )
+
+
+def _failure(download: Download, error: Exception) -> Refusal:
+    return Refusal.of(
+        "download-failed",
+        f"cannot fetch {_shown(download)}: {error}",
+        "Check the version and the controller's network, or set download_mirror.",
+    )
+
+
+def _shown(download: Download) -> str:
+    return re.sub(r"(?<=//)[^/]*@", "***@", download.source)
+
+
+def _cache_folder() -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(root, "pyinfra-kubevirt", "downloads")
