@@ -1,0 +1,1 @@
+"""What a host's files should hold and which changes are owed. Pure: no I/O, no pyinfra."""

@@ -1,0 +1,45 @@
+"""Every fixed path that stages 00 and 02 write."""
+
+STATE = "/var/lib/pyinfra-kubevirt"
+RECORD = f"{STATE}/record.json"
+ORIGINALS = f"{STATE}/originals"
+LAST_OUTPUT = f"{STATE}/last-command.log"
+KUBEADM_CONFIG = f"{STATE}/kubeadm.yaml"
+
+UDEV_RULE = "/etc/udev/rules.d/10-pyinfra-kubevirt-vfio.rules"
+INITRAMFS_HOOK = "/etc/initramfs-tools/hooks/pyinfra-kubevirt"
+# Inside the initramfs: holds one empty file, named by the digest of the rule and the hook.
+INITRAMFS_WITNESS = "conf/pyinfra-kubevirt"
+# Read in order of name, so this comes after a cloud image's 50-cloudimg-settings.cfg.
+GRUB_DROP_IN = "/etc/default/grub.d/zz-pyinfra-kubevirt.cfg"
+GRUB_CONFIG = "/boot/grub/grub.cfg"
+
+FSTAB = "/etc/fstab"
+SWAP_DROP_IN = "/etc/systemd/system/swap.d/pyinfra-kubevirt.conf"
+KUBELET_DROP_IN = "/etc/systemd/system/kubelet.service.d/20-pyinfra-kubevirt.conf"
+MODULES = "/etc/modules-load.d/pyinfra-kubevirt.conf"
+SYSCTLS = "/etc/sysctl.d/zz-pyinfra-kubevirt.conf"
+# The names in Kubernetes' own instructions: apt rejects a repository listed twice with two keys.
+APT_SOURCE = "/etc/apt/sources.list.d/kubernetes.list"
+APT_KEYRING = "/etc/apt/keyrings/kubernetes-apt-keyring.gpg"
+CONTAINERD_CONFIG = "/etc/containerd/config.toml"
+REGISTRY_HOSTS = "/etc/containerd/certs.d"
+REGISTRY_MIRROR = f"{REGISTRY_HOSTS}/_default/hosts.toml"
+
+# Read together, in one command.
+MANAGED = (
+    RECORD,
+    KUBEADM_CONFIG,
+    UDEV_RULE,
+    INITRAMFS_HOOK,
+    GRUB_DROP_IN,
+    FSTAB,
+    SWAP_DROP_IN,
+    KUBELET_DROP_IN,
+    MODULES,
+    SYSCTLS,
+    APT_SOURCE,
+    APT_KEYRING,
+    CONTAINERD_CONFIG,
+    REGISTRY_MIRROR,
+)

@@ -1,0 +1,119 @@
+"""What cannot be observed on a host: what is ours, and what was there before we came."""
+
+import json
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.hostplan import paths
+
+FORMAT = 1
+
+
+class _Entry(BaseModel):
+    # Keys that a later release adds within this format survive a rewrite by this one.
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class FileEntry(_Entry):
+    origin: Literal["created", "replaced", "found"]
+    original: str | None = None
+    sha256: str | None = None
+
+
+class FunctionEntry(_Entry):
+    pci_id: str
+    driver_before: str | None
+    on_vfio_before: bool
+    group_members: list[str]
+
+
+class PackageEntry(_Entry):
+    version_before: str | None
+    held_before: bool = False
+
+
+class SwapEntry(_Entry):
+    fstab_lines: list[str] = []
+    active_before: list[str] = []
+
+
+class ClusterEntry(_Entry):
+    origin: Literal["created", "found"]
+
+
+class InitramfsEntry(_Entry):
+    """What a listing of the image showed. It counts only while the file's stamp is the same."""
+
+    stamp: str
+    binding: str | None
+
+
+class AwaitedBoot(_Entry):
+    prepared_in: str
+    configuration: str
+
+
+class Record(_Entry):
+    format: int = FORMAT
+    files: dict[str, FileEntry] = {}
+    functions: dict[str, FunctionEntry] = {}
+    packages: dict[str, PackageEntry] = {}
+    enabled_before: dict[str, bool] = {}
+    sysctls_before: dict[str, int] = {}
+    swap: SwapEntry = SwapEntry()
+    cluster: ClusterEntry | None = None
+    initramfs: dict[str, InitramfsEntry] = {}
+    awaited_boot: AwaitedBoot | None = None
+    stopped_guests: list[str] = []
+
+    @classmethod
+    def parse(cls, text: str | bytes | None) -> Self:
+        """None stands for a host that has no record yet."""
+        if text is None:
+            return cls()
+        try:
+            data = json.loads(text)
+        except ValueError as error:
+            raise _unreadable(str(error)) from None
+        version = data.get("format") if isinstance(data, dict) else None
+        if not isinstance(version, int) or version < 1:
+            raise _unreadable("it names no format")
+        if version > FORMAT:
+            raise Refusal.of(
+                "record-too-new",
+                f"{paths.RECORD} has format {version}, and this release knows up to {FORMAT}",
+                "Upgrade pyinfra-kubevirt on the controller.",
+            )
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise _unreadable(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+    def dump(self) -> str:
+        return json.dumps(self.model_dump(), indent=2) + "\n"
+
+    def note_file(self, path: str, *, exists: bool, sha256: str | None) -> FileEntry:
+        """Note a write that is about to happen. Only the first one decides the origin."""
+        entry = self.files.get(path)
+        if entry is None or entry.origin == "found":
+            entry = self.files[path] = FileEntry(
+                origin="replaced" if exists else "created",
+                original=f"{paths.ORIGINALS}{path}" if exists else None,
+            )
+        entry.sha256 = sha256
+        return entry
+
+    def wrote(self, path: str) -> bool:
+        return path in self.files and self.files[path].origin != "found"
+
+
+def _unreadable(reason: str) -> Refusal:
+    return Refusal.of(
+        "record-unreadable",
+        f"{paths.RECORD} is damaged: {reason}",
+        "Mend it or restore it from a backup. If you move it away, all that is on the host "
+        "counts as yours from then on.",
+    )
