@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from lab.guest.demo import run_demo
 from lab.guest.inventory import write_inventory
 from lab.guest.machine import Guest
 from lab.guest.tools import LabError, say
@@ -15,6 +16,12 @@ guest = Guest()
 @click.group()
 def cli() -> None:
     """A throwaway Debian host under QEMU, with an IOMMU and emulated cards."""
+
+
+@cli.command()
+def demo() -> None:
+    """Boot the guest and run deploys/site.py on it."""
+    sys.exit(run_demo(guest))
 
 
 @cli.command()

@@ -15,10 +15,18 @@ RESOURCE_NAME = "lab.example/display"
 VM_NAME = "windows"
 IMAGE_PATH = f"/home/{USER}/guest.qcow2"
 
-ONE_CANDIDATE = {"extraArgs": [{"name": "leader-elect", "value": "false"}]}
+AUDIT_FOLDER = "/var/log/lab-audit"
 PATIENCE = "10m"
 
-# Everything here is for a processor that is some fifteen times slower than a real one.
+
+def _component(arguments: dict[str, str]) -> dict[str, Any]:
+    return {
+        "extraArgs": [{"name": name, "value": value} for name, value in arguments.items()],
+        "extraEnvs": [{"name": "GOGC", "value": "400"}],
+    }
+
+
+# The audit log shows tests each API write. The rest is for a slow, emulated processor.
 KUBEADM_OVERRIDES = {
     "InitConfiguration": {
         "timeouts": {
@@ -29,8 +37,22 @@ KUBEADM_OVERRIDES = {
     },
     "ClusterConfiguration": {
         "encryptionAlgorithm": "ECDSA-P256",
-        "controllerManager": ONE_CANDIDATE,
-        "scheduler": ONE_CANDIDATE,
+        "apiServer": {
+            **_component(
+                {
+                    "audit-policy-file": f"{AUDIT_FOLDER}/audit-policy.yaml",
+                    "audit-log-path": f"{AUDIT_FOLDER}/writes.log",
+                    "enable-priority-and-fairness": "false",
+                }
+            ),
+            "extraVolumes": [
+                {"name": "audit", "hostPath": AUDIT_FOLDER, "mountPath": AUDIT_FOLDER}
+            ],
+        },
+        "controllerManager": _component(
+            {"leader-elect": "false", "node-monitor-grace-period": PATIENCE}
+        ),
+        "scheduler": _component({"leader-elect": "false"}),
         "etcd": {"local": {"imageTag": ETCD_TAG}},
     },
     "KubeletConfiguration": {"serializeImagePulls": False, "runtimeRequestTimeout": PATIENCE},
