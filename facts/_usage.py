@@ -1,0 +1,127 @@
+"""Traces filesystems, swap, routes and open device nodes back to PCI functions."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from pyinfra_kubevirt.facts._script import Sections, pairs
+from pyinfra_kubevirt.facts.pci import addresses_in
+from pyinfra_kubevirt.hardware.pci import PciDevice
+from pyinfra_kubevirt.hardware.state import Holder
+
+ROOT_DISK = "the root filesystem"
+
+
+class Usage:
+    """Devices are named `<class>/<name>`, as under /sys/class."""
+
+    def __init__(self, seen: Sections) -> None:
+        self._seen = seen
+        links = pairs(seen["class links"], " ")
+        self._paths = {name.removeprefix("/sys/class/"): path for name, path in links}
+        self._below: dict[str, list[str]] = defaultdict(list)
+        for upper, lower in self._layers():
+            self._below[upper].append(lower)
+        self._known_as: dict[str, str] = {}
+        self._encrypted = set()
+        for line in seen["block"]:
+            if match := re.match(r"/sys/class/(block/[^/]+)/(dev|dm/name|dm/uuid):(.*)", line):
+                device, attribute, value = match.groups()
+                self._known_as[f"/dev/mapper/{value}" if attribute == "dm/name" else value] = device
+                if attribute == "dm/uuid" and value.startswith("CRYPT-"):
+                    self._encrypted.add(device)
+
+    def uses(self) -> dict[str, tuple[str, ...]]:
+        """What the host would lose with each function."""
+        uses: dict[str, dict[str, None]] = defaultdict(dict)
+        for device, use in (*self._disks_in_use(), *self._interfaces_in_use()):
+            for layer in self._stack(device):
+                for address in addresses_in(self._paths.get(layer, "")):
+                    uses[address][use] = None
+        return {address: tuple(found) for address, found in uses.items()}
+
+    def root_is_encrypted(self) -> bool:
+        roots = (device for device, use in self._disks_in_use() if use == ROOT_DISK)
+        return any(self._stack(device) & self._encrypted for device in roots)
+
+    def holders(self, devices: Mapping[str, PciDevice]) -> dict[str, tuple[Holder, ...]]:
+        behind: dict[str, list[str]] = defaultdict(list)
+        for name, path in self._paths.items():
+            behind[name.partition("/")[2]] = addresses_in(path)[-1:]
+        for device in devices.values():
+            if device.on_vfio:
+                behind[str(device.group)].append(device.address)
+        for line in self._seen["nvidia minors"]:
+            behind[f"nvidia{line.split()[-1]}"] = addresses_in(line)
+
+        processes = dict(pairs(self._seen["processes"], ":"))
+        holders: dict[str, list[Holder]] = defaultdict(list)
+        for folder, node in dict.fromkeys(pairs(self._seen["open devices"], " ")):
+            if not (match := re.fullmatch(r"/proc/(\d+)/fd/?", folder)):
+                continue
+            command = processes.get(f"/proc/{match[1]}/comm", "a process")
+            guest = processes.get(f"/proc/{match[1]}/cmdline", "").split(",")[0]
+            holder = Holder(int(match[1]), command, node, guest.removeprefix("guest="))
+            for address in behind[node.rpartition("/")[2]]:
+                holders[address].append(holder)
+        return {address: tuple(found) for address, found in holders.items()}
+
+    def _layers(self) -> Iterator[tuple[str, str]]:
+        for name, path in self._paths.items():
+            parent = path.rpartition("/")[0].rpartition("/")[2]
+            if name.startswith("block/"):
+                # A partition lies on its disk, a multipath NVMe disk on its subsystem.
+                yield name, f"block/{parent}"
+        for line in self._seen["stacks"]:
+            match line.split("/")[2:]:
+                case ["class", "block", upper, "slaves", lower]:
+                    yield f"block/{upper}", f"block/{lower}"
+                case ["class", "net", upper, lower]:
+                    yield f"net/{upper}", f"net/{lower.removeprefix('lower_')}"
+                case ["class", "nvme-subsystem", subsystem, controller]:
+                    yield f"block/{subsystem}", f"nvme/{controller}"
+                case ["fs", "btrfs", filesystem, "devices", member]:
+                    yield f"block/{member}", f"btrfs/{filesystem}"
+                    yield f"btrfs/{filesystem}", f"block/{member}"
+        pool = ""
+        for line in self._seen["zpools"]:
+            name = line.split()[0]
+            if name.startswith("/dev/"):
+                yield f"zfs/{pool}", f"block/{name.removeprefix('/dev/')}"
+            elif not line[0].isspace() and name not in ("logs", "cache", "special", "spare"):
+                pool = name
+
+    def _stack(self, device: str) -> set[str]:
+        found, waiting = set(), [device]
+        while waiting:
+            if (layer := waiting.pop()) not in found:
+                found.add(layer)
+                waiting += self._below.get(layer, ())
+        return found
+
+    def _block(self, source: str) -> str:
+        return self._known_as.get(source, f"block/{source.removeprefix('/dev/')}")
+
+    def _disks_in_use(self) -> Iterator[tuple[str, str]]:
+        for line in self._seen["mounts"]:
+            mount, _, filesystem = line.partition(" - ")
+            _, _, number, folder, target, *_ = mount.split()
+            kind, source, *_ = filesystem.split()
+            if target != "/" and folder != "/" and kind != "btrfs":
+                continue
+            use = ROOT_DISK if target == "/" else f"the filesystem on {target}"
+            if kind == "zfs":
+                yield f"zfs/{source.partition('/')[0]}", use
+            else:
+                yield self._known_as.get(number) or self._block(source), use
+        for line in self._seen["swaps"]:
+            yield self._block(line.split()[0]), "swap"
+
+    def _interfaces_in_use(self) -> Iterator[tuple[str, str]]:
+        for line in (*self._seen["routes"], *self._seen["routes6"]):
+            if line.startswith("default"):
+                for interface in re.findall(r"\bdev (\S+)", line):
+                    yield f"net/{interface}", "the default route"
+        for line in self._seen["addresses"]:
+            if match := re.match(r"\d+: (\S+)\s+inet ([\d.]+)", line):
+                yield f"net/{match[1]}", f"the address {match[2]}"

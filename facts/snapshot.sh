@@ -1,0 +1,73 @@
+echo '# hostname'; hostname || uname -n
+echo '# uname'; uname -rm
+echo '# uid'; id -u
+echo '# now'; date +%s
+echo '# os'; cat /etc/os-release
+echo
+echo '# cpu'; grep -m2 -E '^(vendor_id|flags)' /proc/cpuinfo
+echo '# values'
+grep -aH '' /proc/cmdline /proc/sys/kernel/random/boot_id /proc/sys/fs/inotify/max_user_instances \
+    /sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts \
+    /sys/module/iommufd/parameters/allow_unsafe_interrupts
+echo '# present'
+for path in /dev/kvm /sys/firmware/acpi/tables /sys/firmware/acpi/tables/* /sys/module/* \
+    /var/lib/kubelet/config.yaml /etc/kubernetes/kubelet.conf /run/containerd; do
+    [ ! -e "$path" ] || echo "$path"
+done
+echo '# interrupts'
+awk '/IR-/ { found = 1 } END { if (NR) print found ? "remapped" : "plain" }' /proc/interrupts
+echo '# direct groups'; grep -l ' direct$' /sys/kernel/iommu_groups/*/reserved_regions
+echo '# framebuffers'
+grep -aE ': (BOOTFB|efifb|vesafb|simplefb|simpledrm|simple-framebuffer|efi-framebuffer)' /proc/iomem
+
+echo '# class links'
+find /sys/class/block/* /sys/class/net/* /sys/class/drm/* /sys/class/sound/* \
+    /sys/class/graphics/* /sys/class/vfio-dev/* /sys/class/nvme/* -maxdepth 0 -printf '%p %l\n'
+echo '# stacks'
+printf '%s\n' /sys/class/block/*/slaves/* /sys/class/net/*/lower_* /sys/fs/btrfs/*/devices/* \
+    /sys/class/nvme-subsystem/*/nvme*
+echo '# block'; grep -aH . /sys/class/block/*/dev /sys/class/block/*/dm/name /sys/class/block/*/dm/uuid
+echo '# mounts'; grep -aE ' - ([^ ]+ /dev/|zfs )' /proc/self/mountinfo
+echo '# zpools'; [ ! -d /sys/module/zfs ] || timeout 10 zpool list -vHPL
+echo '# swaps'; grep -a '^/' /proc/swaps
+echo '# routes'; ip -o -4 route show
+echo '# routes6'; ip -o -6 route show default
+echo '# addresses'; ip -o -4 addr show
+
+echo '# open devices'
+open=$(find /proc/[0-9]*/fd -maxdepth 1 \( -lname '/dev/nvidia[0-9]*' -o -lname '/dev/dri/*' \
+    -o -lname '/dev/snd/*' -o -lname '/dev/fb[0-9]*' -o -lname '/dev/vfio/*[0-9]' \) -printf '%h %l\n')
+printf '%s\n' "$open"
+echo '# processes'
+if [ -n "$open" ]; then
+    grep -aH '' $(printf '%s\n' "$open" | sed 's,/fd .*,/comm,' | sort -u)
+    # Only the name of a VM: the rest of a command line can hold secrets.
+    for file in $(printf '%s\n' "$open" | sed -n 's,/fd /dev/vfio/.*,/cmdline,p' | sort -u); do
+        echo "$file:$(timeout 5 sed -zn '/^-name$/ { n; p; q }' "$file" | tr -d '\0')"
+    done
+fi
+echo '# nvidia minors'; grep -aH '^Device Minor' /proc/driver/nvidia/gpus/*/information
+
+echo '# builtin'; grep -a '/vfio-pci.ko' "/lib/modules/$(uname -r)/modules.builtin"
+echo '# next cmdline'; grep -a -m1 -E '^[[:space:]]*linux[[:space:]]' /boot/grub/grub.cfg
+echo '# boot files'
+grep -aHE '^[[:space:]]*(blacklist|softdep|install|options[[:space:]]+vfio)' \
+    /etc/modprobe.d/*.conf /lib/modprobe.d/*.conf
+grep -rlZE 'vfio.pci' /etc/udev/rules.d /etc/driverctl.d /etc/initramfs-tools /etc/modules \
+    /etc/systemd/system /etc/rc.local /etc/tmpfiles.d /usr/local/bin/*.sh /usr/local/sbin/*.sh |
+    xargs -0r grep -aHiE 'vfio|[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]|[0-9a-f]{4}[: ][0-9a-f]{4}'
+echo '# newer than initramfs'
+initramfs=/boot/initrd.img
+[ -e $initramfs ] || initramfs=/boot/initrd.img-$(uname -r)
+find /etc/modprobe.d /etc/initramfs-tools /etc/udev/rules.d -type f -newer "$initramfs"
+echo '# cards record'; cat /var/lib/pyinfra-kubevirt/cards.json
+echo
+
+echo '# kubelet'; grep -aE '^(cgroupDriver|failSwapOn):' /var/lib/kubelet/config.yaml
+echo '# containerd'
+grep -ahE '^[[:space:]]*(SystemdCgroup|device_ownership_from_security_context)[[:space:]]*=' \
+    /etc/containerd/config.toml /etc/containerd/conf.d/*.toml
+echo '# advertised'; grep -ao -m1 -e '--advertise-address=[0-9.]*' /etc/kubernetes/manifests/kube-apiserver.yaml
+echo '# certificates'; grep -aH . /etc/kubernetes/pki/*.crt /etc/kubernetes/pki/etcd/*.crt
+echo '# fstab swap'; awk '$1 !~ /^#/ && $3 == "swap" && $4 !~ /noauto/ { print $1 }' /etc/fstab
+echo '# apparmor'; grep -a libvirtd /sys/kernel/security/apparmor/profiles

@@ -1,0 +1,105 @@
+"""Whether each function of a card is on vfio-pci, and free to go there."""
+
+from collections.abc import Iterator, Sequence
+
+from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.hardware.cards import Card, functions_of
+from pyinfra_kubevirt.hardware.pci import VFIO
+from pyinfra_kubevirt.hardware.state import HostState
+
+RUN_HOST_STAGE = "pyinfra inventory.py deploys/s00_host.py --data allow_reboot=yes"
+_NAMED_IN_A_COMMAND = 16
+
+
+def bind_at_boot(cards: Sequence[Card]) -> str:
+    # Every card is named, since stage 00 gives back those that are not.
+    addresses = ",".join(card.gpu.address for card in cards)
+    if len(cards) > _NAMED_IN_A_COMMAND:
+        addresses = "ADDRESS,ADDRESS"
+    return f"{RUN_HOST_STAGE} --data gpu_pci_addresses={addresses}"
+
+
+def functions_are_on_vfio(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
+    remedy = bind_at_boot(cards)
+    for function in functions_of(cards).values():
+        if function.driver is None:
+            yield Finding("no-driver", f"{function} has no driver; it needs {VFIO}", remedy)
+        elif not function.on_vfio:
+            problem = f"{function} is on {function.driver}; it needs {VFIO}"
+            yield Finding("wrong-driver", problem, remedy)
+
+
+def kubevirt_knows_the_driver(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
+    for gpu in (card.gpu for card in cards):
+        if gpu.on_vfio and gpu.driver != VFIO:
+            problem = f"{gpu} is on {gpu.driver}, a variant of {VFIO}"
+        elif gpu.variant_modules:
+            problem = f"the kernel has a variant of {VFIO} for {gpu}: {gpu.variant_modules[0]}"
+        else:
+            continue
+        yield Finding(
+            "variant-driver",
+            f"{problem}\nKubeVirt's own device plugin offers only cards on {VFIO} itself",
+            "Keep the card on the variant, install the vendor's device plugin, and permit the "
+            "card with externalResourceProvider: true.",
+            Severity.WARNING,
+        )
+
+
+def host_can_spare_the_cards(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
+    for address, function in functions_of(cards).items():
+        if uses := state.uses.get(address):
+            yield Finding(
+                "host-needs-device",
+                f"{function} carries {' and '.join(uses)}",
+                "Plug that disk or network adapter in elsewhere, or choose another card.",
+            )
+        if not function.on_vfio and (holders := state.holders.get(address)):
+            yield Finding(
+                "card-in-use",
+                f"{address} is open in {', '.join(map(str, holders))}",
+                "Do not unbind it by hand, which would hang: bind it at boot, as stage 00 does.",
+                Severity.WARNING,
+            )
+
+
+def no_virtual_functions_are_lost(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
+    for gpu in (card.gpu for card in cards):
+        if gpu.virtual_functions:
+            yield Finding(
+                "sriov-active",
+                f"{gpu} has {gpu.virtual_functions} virtual functions, which cannot stay if the "
+                "whole card goes to a guest",
+                "Name a virtual function instead, or remove them: "
+                f"echo 0 | sudo tee /sys/bus/pci/devices/{gpu.address}/sriov_numvfs",
+                # A listing only lets us guess which functions are virtual.
+                Severity.WARNING if state.is_listing else Severity.ERROR,
+            )
+
+
+def no_twin_is_offered(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
+    wanted = functions_of(cards)
+    ids = {card.gpu.pci_id for card in cards}
+    for twin in state.gpus:
+        if twin.pci_id in ids and twin.address not in wanted and twin.driver == VFIO:
+            yield Finding(
+                "twin-offered",
+                f"{twin} was not chosen, but is on {VFIO} with the id of a chosen card, so "
+                "KubeVirt may give it to a guest",
+                "Add it to gpu_pci_addresses, or bind by address instead of by vfio-pci.ids.",
+                Severity.WARNING,
+            )
+
+
+def nvswitches_go_with_the_gpus(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
+    switches = [device for device in state.devices.values() if device.is_nvswitch]
+    left = [switch.address for switch in switches if not switch.on_vfio]
+    # nForce chipsets share the class, so only datacentre cards make it a switch.
+    if left and any(card.gpu.pci_class == "0302" for card in cards):
+        yield Finding(
+            "nvswitch-left-behind",
+            f"the NVSwitches {', '.join(left)} stay with the host, so guests get no NVLink "
+            "unless a fabric manager runs here",
+            "Run NVIDIA's fabric manager in shared mode, or give one guest all GPUs and switches.",
+            Severity.WARNING,
+        )

@@ -1,0 +1,87 @@
+"""Reads the output of lspci, from `-nn` to `-vvnnk`. Indentation is never relied on."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from pyinfra_kubevirt.hardware.pci import ADDRESS, Bar, PciDevice, full_address
+
+# A shell loop over the groups puts the group first, and `lspci -PP` the bridges.
+_HEADING = re.compile(
+    rf"(?:(?:iommu )?group:? *(\d+)\W+)?(?:{ADDRESS}/)*({ADDRESS}) +(\S.*)", re.IGNORECASE
+)
+_CLASS = re.compile(r"(?:^|\[|^Class )([0-9a-f]{4})\]?: ", re.IGNORECASE)
+_ID = re.compile(r"[\[ ]([0-9a-f]{4}:[0-9a-f]{4})(?![0-9a-f])", re.IGNORECASE)
+_UNPLACED = re.compile(r"(?:Region (\d): )?Memory at <(?:unassigned|ignored)>")
+_DETAILS = ("Kernel driver in use", "Kernel modules", "IOMMU group")
+
+
+@dataclass
+class Entry:
+    """One device's heading, and the lines under it."""
+
+    address: str
+    description: str
+    details: dict[str, str] = field(default_factory=dict)
+    unplaced_bars: list[int] = field(default_factory=list)
+    bars_seen: int = 0
+    is_silent: bool = False
+
+    @property
+    def tells_drivers(self) -> bool:
+        return "Kernel driver in use" in self.details or "Kernel modules" in self.details
+
+    def read(self, line: str) -> None:
+        key, _, value = line.partition(":")
+        if key in _DETAILS and value.strip():
+            self.details[key] = value.strip()
+        elif line.startswith("!!! Unknown header type 7f"):
+            self.is_silent = True
+        elif line.startswith("Capabilities"):
+            # Further regions belong to SR-IOV, and are rightly empty until it is used.
+            self.bars_seen = 6
+        elif "Memory at " in line and self.bars_seen < 6:
+            if match := _UNPLACED.match(line):
+                self.unplaced_bars.append(int(match[1] or self.bars_seen))
+            self.bars_seen += 2 if "64-bit" in line else 1
+
+    def device(self) -> PciDevice | None:
+        """None where the heading has no numeric ids."""
+        pci_class = _CLASS.search(self.description)
+        ids = pci_class and list(_ID.finditer(self.description, pci_class.end() - 1))
+        if not pci_class or not ids:
+            return None
+        driver = self.details.get("Kernel driver in use")
+        group = self.details.get("IOMMU group", "")
+        return PciDevice(
+            address=self.address,
+            pci_id=ids[-1][1].lower(),
+            pci_class=pci_class[1].lower(),
+            name=self.description[pci_class.end() : ids[-1].start()].strip(),
+            driver=driver.split()[0] if driver else None,
+            modules=tuple(self.details.get("Kernel modules", "").replace(",", " ").split()),
+            group=int(group) if re.fullmatch("[0-9]{1,9}", group) else None,
+            bars=tuple(Bar(index, None, 0) for index in self.unplaced_bars),
+            responds=False if self.is_silent else None,
+        )
+
+
+def entries(lines: Iterable[str]) -> Iterator[Entry]:
+    entry = None
+    for raw in lines:
+        line = raw.strip()
+        if heading := _HEADING.match(line):
+            if entry:
+                yield entry
+            entry = Entry(full_address(heading[2]), heading[3])
+            if heading[1]:
+                entry.details["IOMMU group"] = heading[1]
+        elif entry and line:
+            entry.read(line)
+    if entry:
+        yield entry
+
+
+def device_names(lines: Iterable[str]) -> dict[str, str]:
+    devices = (entry.device() for entry in entries(lines))
+    return {device.address: device.name for device in devices if device}

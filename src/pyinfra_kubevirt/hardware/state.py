@@ -1,0 +1,165 @@
+"""Everything that the host checks know about a host."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from ipaddress import IPv4Address, IPv4Network
+
+from pyinfra_kubevirt.hardware.pci import PciDevice
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A process that has a device open. `guest` is the name of the VM, if it is QEMU."""
+
+    pid: int
+    command: str
+    node: str
+    guest: str = ""
+
+    def __str__(self) -> str:
+        who = f"VM {self.guest}" if self.guest else self.command
+        return f"{who} (pid {self.pid}, {self.node})"
+
+
+@dataclass(frozen=True)
+class Route:
+    network: IPv4Network
+    interface: str = ""
+    protocol: str = ""
+    source: IPv4Address | None = None
+
+
+@dataclass(frozen=True)
+class Address:
+    ip: IPv4Address
+    interface: str
+    is_dynamic: bool = False
+
+
+@dataclass(frozen=True)
+class BootFile:
+    """A file that is read at boot and may steer a driver, without its comments."""
+
+    path: str
+    lines: tuple[str, ...]
+    newer_than_initramfs: bool = False
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A function as it was when stage 00 bound it."""
+
+    pci_id: str
+    group_members: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    """The host as a Kubernetes node. None means that it was not seen."""
+
+    has_kubelet: bool = False
+    kubelet_allows_swap: bool = False
+    kubelet_cgroup_driver: str | None = None
+    containerd: Mapping[str, bool] | None = None
+    advertise_address: IPv4Address | None = None
+    certificates: Mapping[str, datetime] = field(default_factory=dict)
+    active_swap: tuple[str, ...] = ()
+    fstab_swap: tuple[str, ...] = ()
+    inotify_instances: int | None = None
+    apparmor_profiles: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostState:
+    """None means that it was not seen. Mappings are keyed by PCI address unless named."""
+
+    hostname: str = ""
+    boot_id: str = ""
+    machine: str = ""
+    kernel: str = ""
+    now: datetime | None = None
+    os_release: Mapping[str, str] = field(default_factory=dict)
+    is_root: bool = True
+    is_listing: bool = False
+
+    cpu_vendor: str = ""
+    cpu_flags: frozenset[str] = frozenset()
+    has_kvm: bool = False
+    cmdline: tuple[str, ...] = ()
+    next_cmdline: tuple[str, ...] | None = None
+    iommu_tables: tuple[str, ...] | None = None
+    remaps_interrupts: bool | None = None
+    allows_unsafe_interrupts: bool = False
+    loaded_modules: frozenset[str] = frozenset()
+    vfio_is_builtin: bool = False
+
+    devices: Mapping[str, PciDevice] = field(default_factory=dict)
+    groups_seen: bool = True
+    # Members that a group listing names and the device listing leaves out, by group.
+    unlisted_members: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    direct_mapped_groups: frozenset[int] = frozenset()
+    framebuffers: Mapping[str, range] = field(default_factory=dict)
+    holders: Mapping[str, tuple[Holder, ...]] = field(default_factory=dict)
+    uses: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    root_is_encrypted: bool = False
+    boot_files: tuple[BootFile, ...] = ()
+    recorded: Mapping[str, Recorded] = field(default_factory=dict)
+
+    routes: tuple[Route, ...] = ()
+    interface_addresses: tuple[Address, ...] = ()
+    residue: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    node: Node = Node()
+
+    @cached_property
+    def groups(self) -> dict[int, list[PciDevice]]:
+        groups = defaultdict(list)
+        for device in self.devices.values():
+            if device.group is not None:
+                groups[device.group].append(device)
+        return dict(groups)
+
+    @cached_property
+    def slots(self) -> dict[str, list[PciDevice]]:
+        slots = defaultdict(list)
+        for device in self.devices.values():
+            slots[device.slot].append(device)
+        return dict(slots)
+
+    @property
+    def iommu_is_on(self) -> bool:
+        return bool(self.groups or self.unlisted_members)
+
+    @property
+    def gpus(self) -> list[PciDevice]:
+        return [device for device in self.devices.values() if device.is_gpu]
+
+    @property
+    def addresses(self) -> tuple[IPv4Address, ...]:
+        return tuple(address.ip for address in self.interface_addresses)
+
+    @property
+    def default_address(self) -> IPv4Address | None:
+        """The address that traffic on the default route leaves from."""
+        for route in self.routes:
+            if route.network.prefixlen == 0:
+                own = (a.ip for a in self.interface_addresses if a.interface == route.interface)
+                return route.source or next(own, None)
+        return None
+
+    def group_of(self, device: PciDevice) -> list[PciDevice]:
+        return [] if device.group is None else self.groups[device.group]
+
+
+def kernel_option(cmdline: tuple[str, ...], name: str) -> list[str]:
+    """Every comma-separated value given to an option. The kernel reads `-` and `_` alike."""
+    values = []
+    for word in cmdline:
+        if word == "--":
+            break
+        key, _, value = word.replace('"', "").partition("=")
+        if key.replace("-", "_") == name.replace("-", "_"):
+            values += value.split(",")
+    return values
