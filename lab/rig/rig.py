@@ -1,0 +1,155 @@
+"""A whole cluster, and the real pyinfra command to run against it."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from lab.programs import KUBERNETES_VERSION
+from lab.rig.control_plane import ApiServer
+from lab.rig.host import Host
+from lab.rig.running import Result, accepts, finish, wait_until
+from lab.rig.sysfs import Card
+from lab.standin import faults, mirror
+from lab.standin.api import Api
+from lab.standin.local_path import node_of
+from lab.standin.objects import new
+from lab.standin.processes import end, spawn
+
+REPOSITORY = Path(__file__).parents[2]
+POD_CIDR = "10.244.0.0/16"
+
+
+class FaultSwitches:
+    """Sets the fields of `lab.standin.faults.Faults` in the running stand-ins."""
+
+    def __init__(self, api: Api) -> None:
+        self._api, self._faults = api, faults.Faults()
+
+    def set(self, **values: Any) -> None:
+        self._publish(dataclasses.replace(self._faults, **values))
+
+    def clear(self) -> None:
+        self._publish(faults.Faults())
+
+    def _publish(self, wanted: faults.Faults) -> None:
+        if wanted != self._faults:
+            data = {"faults": json.dumps(dataclasses.asdict(wanted))}
+            self._api.apply(new("ConfigMap", *faults.CONFIG_MAP, data=data))
+            self._faults = wanted
+
+
+class Rig:
+    """Takes each host's cards by host name. The first host is the control plane."""
+
+    def __init__(self, hosts: Mapping[str, Iterable[Card]] | None = None) -> None:
+        self._cards = hosts or {"gpu1": [Card()]}
+
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            self.server = server = cleanup.enter_context(ApiServer())
+            self.api, self.folder, self.home = server.api, server.folder, server.folder / "home"
+            self.writes, self.requests = server.writes, server.requests
+            self.faults = FaultSwitches(self.api)
+            self.pool = f"{server.block}.0.200-{server.block}.0.220"
+            self.home.mkdir()
+            server.start_controllers()
+            numbered = enumerate(self._cards.items(), 1)
+            self.hosts = [Host(server, name, number, cards) for number, (name, cards) in numbered]
+            self.data: dict[str, Any] = {
+                "download_mirror": str(self.folder / "mirror"),
+                "download_digests": mirror.build(self.folder / "mirror"),
+                "kubernetes_version": KUBERNETES_VERSION,
+                "pod_cidr": POD_CIDR,
+                "service_cidr": server.service_cidr,
+                "wait_timeout": 60,
+            }
+            self._add_kubeadm_config()
+            self._start_standins()
+            wait_until(lambda: self.api.get("ServiceAccount", "default", "default"), "controllers")
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def inventory(self, **data: Any) -> Path:
+        """Write an inventory of all hosts. A value of None drops that key."""
+        merged = {host.name: self.data | host.data | data for host in self.hosts}
+        hosts = [
+            (name, {key: value for key, value in values.items() if value is not None})
+            for name, values in merged.items()
+        ]
+        path = Path(tempfile.mkdtemp(prefix="inventory-", dir=self.folder)) / "inventory.py"
+        path.write_text(f"hosts = {hosts!r}\n")
+        return path
+
+    def start(self, program: str, *arguments: object, **options: Any) -> "subprocess.Popen[str]":
+        """Start a command of this Python environment, with a home folder of its own."""
+        inherited = {
+            k: v for k, v in os.environ.items() if not k.startswith(("XDG_", "KUBE", "SSH_"))
+        }
+        env = inherited | {"HOME": str(self.home), "no_proxy": "*", "NO_PROXY": "*"}
+        options = {
+            "stdout": subprocess.PIPE,
+            "text": True,
+            "cwd": REPOSITORY,
+            "env": env,
+            **options,
+        }
+        process = spawn(Path(sys.executable).with_name(program), *arguments, **options)
+        self.server.cleanup.callback(end, process)
+        return process
+
+    def run(self, program: str, *arguments: object) -> Result:
+        return finish(self.start(program, *arguments))
+
+    def pyinfra(self, stage: str | Path, *flags: object, **data: Any) -> Result:
+        """Run a deploy file. `flags` may name further deploy files, which run after it."""
+        consent = [] if "--dry" in flags else ["-y"]
+        return self.run("pyinfra", *consent, self.inventory(**data), stage, *flags)
+
+    def volume(self, claim: str, namespace: str = "default") -> Path:
+        """The disk image in a bound claim."""
+        name = self.api.get("PersistentVolumeClaim", claim, namespace)["spec"]["volumeName"]
+        volume = self.api.get("PersistentVolume", name)
+        host = next(host for host in self.hosts if host.name == node_of(volume))
+        return host.path(volume["spec"]["hostPath"]["path"]) / "disk.img"
+
+    def _add_kubeadm_config(self) -> None:
+        networking = {"podSubnet": POD_CIDR, "serviceSubnet": self.server.service_cidr}
+        config = {
+            "apiVersion": "kubeadm.k8s.io/v1beta4",
+            "kind": "ClusterConfiguration",
+            "clusterName": "kubernetes",
+            "kubernetesVersion": f"v{KUBERNETES_VERSION}",
+            "networking": {"dnsDomain": "cluster.local", **networking},
+        }
+        data = {"ClusterConfiguration": yaml.safe_dump(config)}
+        self.api.create(new("ConfigMap", "kubeadm-config", "kube-system", data=data))
+        for document in yaml.safe_load_all((self.folder / "mirror" / mirror.CALICO).read_text()):
+            self.api.create(document)
+
+    def _start_standins(self) -> None:
+        process = self.server.launch(
+            "standin",
+            *(sys.executable, "-m", "lab.standin", "--kubeconfig", self.server.rig_kubeconfig),
+            *("--state", self.folder / "standin", "--hosts", self.folder / "hosts"),
+            cwd=REPOSITORY,
+            env=os.environ | {"PATH": f"{os.environ['PATH']}:{self.server.bin}"},
+        )
+        last = self.hosts[-1]
+        port = self.api.get("Node", last.name)["status"]["daemonEndpoints"]["kubeletEndpoint"][
+            "Port"
+        ]
+        wait_until(lambda: process.poll() is not None or accepts(last.address, port), "stand-ins")
+        if process.poll() is not None:
+            raise RuntimeError((self.folder / "standin.log").read_text())

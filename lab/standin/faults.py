@@ -1,0 +1,23 @@
+"""Ways to make the stand-ins misbehave. They are read from a ConfigMap."""
+
+from dataclasses import dataclass
+
+CONFIG_MAP = ("standin-faults", "kube-system")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Faults:
+    image_pull: str = ""  # part of the name or image of pods whose image cannot be pulled
+    crash_loop: str = ""  # likewise, for pods that keep crashing
+    launcher_unschedulable: bool = False
+    launcher_without_env: bool = False  # PCI_RESOURCE_* is missing from the launcher
+    guest_without_card: bool = False
+    guest_unassigned_bar: bool = False
+    guest_silent: bool = False  # the user data never runs
+    guest_ignores_shutdown: float = 0  # seconds that stand for the whole grace period
+    no_agent: bool = False
+    guest_timezone: str = ""  # as the agent reports it: "Pacific Standard Time, -28800"
+    card_dead_after_reset: bool = False
+    import_error: str = ""
+    disk_full: bool = False
+    rdp_backend: str = ""  # the loopback host:port that answers on a guest's port 3389

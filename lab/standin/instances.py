@@ -1,0 +1,233 @@
+"""The life of a VirtualMachineInstance: launcher pod, guest, shutdown."""
+
+import base64
+import time
+
+from lab.standin import launcher
+from lab.standin.api import Object
+from lab.standin.cluster import Cluster
+from lab.standin.guest import Guest
+from lab.standin.machine import Machine
+from lab.standin.objects import (
+    annotations_of,
+    condition,
+    dig,
+    has_ended,
+    holds,
+    is_deleting,
+    labels_of,
+    name_of,
+    namespace_of,
+    new,
+    owned_by,
+    uid_of,
+)
+from lab.standin.operators import kubevirt_configuration
+
+FINALIZER = "kubevirt.io/foregroundDeleteVirtualMachine"
+SHUTDOWN_SECONDS = 0.3
+NOT_READY = condition("Ready", False, "GuestNotRunning", "Guest VM is not reported as running")
+
+
+class NotYet(Exception):
+    """The instance cannot go on. With a reason and a message, that is worth reporting."""
+
+
+class Instances:
+    def __init__(self, cluster: Cluster, machines: dict[str, Machine]) -> None:
+        self.cluster, self.machines = cluster, machines
+        self._guests: dict[str, Guest] = {}
+        self._shutdowns: dict[str, float] = {}
+
+    def reconcile(self, vmi: Object) -> None:
+        cluster = self.cluster
+        pods = [
+            p for p in cluster.all("Pod") if labels_of(p).get(launcher.CREATED_BY) == uid_of(vmi)
+        ]
+        pod = next((p for p in pods if launcher.PROVISIONING not in annotations_of(p)), None)
+        running = dig(vmi, "status.phase") == "Running"
+        if not is_deleting(vmi):
+            vmi = cluster.set_finalizer(vmi, FINALIZER, True)
+        if has_ended(vmi) or (is_deleting(vmi) and not running):
+            self._power_off(vmi)
+            for leftover in pods:
+                cluster.delete(leftover)
+            if is_deleting(vmi) and not pods:
+                cluster.set_finalizer(vmi, FINALIZER, False)
+        elif running:
+            self._run(vmi, pod)
+        elif pod and has_ended(pod):
+            self._finish(vmi, clean=False)
+        else:
+            try:
+                self._start(vmi, pod or self._create_pod(vmi, pods))
+            except NotYet as wait:
+                self._report_wait(vmi, pod, *wait.args)
+
+    def _report_wait(self, vmi: Object, pod: Object | None, *problem: str) -> None:
+        conditions = [NOT_READY]
+        if problem:
+            conditions.append(condition("Synchronized", False, *problem))
+            self.cluster.event(vmi, "Warning", *problem)
+        for seen in dig(pod, "status.conditions", []):
+            if seen.get("reason") == "Unschedulable":
+                conditions.append(condition("PodScheduled", False, seen["reason"], seen["message"]))
+        phase = "Scheduled" if holds(pod, "Ready") else "Scheduling" if pod else "Pending"
+        self.cluster.set_status(vmi, {"phase": phase, "conditions": conditions})
+
+    def _create_pod(self, vmi: Object, provisioning_pods: list[Object]) -> Object:
+        cluster, configuration = self.cluster, kubevirt_configuration(self.cluster)
+        _check_permitted(vmi, configuration)
+        claims, phases = self._disks(vmi)
+        emulation = dig(configuration, "developerConfiguration.useEmulation", False)
+        if "WaitForFirstConsumer" in phases:
+            if not provisioning_pods:
+                cluster.create(launcher.launcher_pod(vmi, claims, emulation, cluster.faults, True))
+            raise NotYet
+        for pod in provisioning_pods:
+            cluster.delete(pod)
+        if provisioning_pods or phases - {"Succeeded"}:
+            raise NotYet
+        claims += self._persistent_state(vmi, configuration)
+        pod = cluster.create(launcher.launcher_pod(vmi, claims, emulation, cluster.faults))
+        cluster.event(
+            vmi, "Normal", "SuccessfulCreate", f"Created virtual machine pod {name_of(pod)}"
+        )
+        return pod
+
+    def _disks(self, vmi: Object) -> tuple[list[str], set[str]]:
+        """The claims that the instance uses, and the phases of their DataVolumes."""
+        claims, phases = [], set()
+        for volume in dig(vmi, "spec.volumes", []):
+            if name := dig(volume, "dataVolume.name") or dig(
+                volume, "persistentVolumeClaim.claimName"
+            ):
+                claims.append(name)
+                if data_volume := self.cluster.get("DataVolume", name, namespace_of(vmi)):
+                    phases.add(dig(data_volume, "status.phase", ""))
+                elif not self.cluster.get("PersistentVolumeClaim", name, namespace_of(vmi)):
+                    raise NotYet(
+                        "FailedPvcNotFound", f"PVC {namespace_of(vmi)}/{name} does not exist"
+                    )
+        return claims, phases
+
+    def _persistent_state(self, vmi: Object, configuration: Object) -> list[str]:
+        domain, label = vmi["spec"]["domain"], "persistent-state-for"
+        if not (
+            dig(domain, "devices.tpm.persistent")
+            or dig(domain, "firmware.bootloader.efi.persistent")
+        ):
+            return []
+        for claim in self.cluster.all("PersistentVolumeClaim"):
+            ours = (namespace_of(claim), labels_of(claim).get(label)) == (
+                namespace_of(vmi),
+                name_of(vmi),
+            )
+            if ours and not is_deleting(claim):
+                return [name_of(claim)]
+        spec: Object = {
+            "accessModes": ["ReadWriteOnce"],
+            "resources": {"requests": {"storage": "10Mi"}},
+        }
+        if storage_class := configuration.get("vmStateStorageClass"):
+            spec |= {"accessModes": ["ReadWriteMany"], "storageClassName": storage_class}
+        owner = self.cluster.get("VirtualMachine", name_of(vmi), namespace_of(vmi)) or vmi
+        meta = {"generateName": f"{label}-{name_of(vmi)}-", "labels": {label: name_of(vmi)}}
+        claim = new(
+            "PersistentVolumeClaim", "", namespace_of(vmi), meta | owned_by(owner), spec=spec
+        )
+        return [name_of(self.cluster.create(claim))]
+
+    def _start(self, vmi: Object, pod: Object) -> None:
+        if not holds(pod, "Ready"):
+            raise NotYet
+        machine = self.machines[pod["spec"]["nodeName"]]
+        folder = machine.path(launcher.folder_of(uid_of(vmi)))
+        if not (folder / "environ").exists():
+            self.cluster.again(0.5)
+            raise NotYet
+        if uid_of(vmi) not in self._guests:
+            user_data = self._user_data(vmi)
+            variables = [v.partition("=") for v in (folder / "environ").read_text().split("\0")]
+            given = [value for name, _, value in variables if name.startswith("PCI_RESOURCE_")]
+            try:
+                guest = Guest(machine, folder, [a for value in given for a in value.split(",")])
+            except OSError as error:
+                self.cluster.again(5)
+                raise NotYet(
+                    "SyncFailed", f"server error. command SyncVMI failed: {error}"
+                ) from error
+            self._guests[uid_of(vmi)] = guest
+            guest.boot(user_data, self.cluster.faults)
+        self.cluster.event(vmi, "Normal", "Started", "VirtualMachineInstance started.")
+        self._run(vmi, pod)
+
+    def _user_data(self, vmi: Object) -> str:
+        for volume in dig(vmi, "spec.volumes", []):
+            source = volume.get("cloudInitNoCloud") or volume.get("cloudInitConfigDrive") or {}
+            encoded = source.get("userDataBase64")
+            if name := dig(source, "secretRef.name"):
+                if not (secret := self.cluster.api.get("Secret", name, namespace_of(vmi))):
+                    self.cluster.again(1)
+                    raise NotYet("FailedMount", f'secret "{name}" not found')
+                encoded = dig(secret, "data.userdata") or dig(secret, "data.userData")
+            if source:
+                return base64.b64decode(encoded).decode() if encoded else source.get("userData", "")
+        return ""
+
+    def _run(self, vmi: Object, pod: Object | None) -> None:
+        if not pod or has_ended(pod) or is_deleting(pod) or uid_of(vmi) not in self._guests:
+            self._finish(vmi, clean=False)
+        elif is_deleting(vmi):
+            self._shut_down(vmi)
+        else:
+            node, address = pod["spec"]["nodeName"], pod["status"]["podIP"]
+            conditions = [condition("Ready", True)]
+            if launcher.devices_of(vmi):
+                conditions.append(condition("LiveMigratable", False, "HostDeviceNotLiveMigratable"))
+            if not self.cluster.faults.no_agent:
+                conditions.append(condition("AgentConnected", True))
+            status = {"phase": "Running", "nodeName": node, "activePods": {uid_of(pod): node}}
+            interface = {"name": "default", "ipAddress": address, "ipAddresses": [address]}
+            self.cluster.set_status(
+                vmi, status | {"conditions": conditions, "interfaces": [interface]}
+            )
+
+    def _shut_down(self, vmi: Object) -> None:
+        self.cluster.event(vmi, "Normal", "ShuttingDown", "Signaled Graceful Shutdown")
+        ignored, grace = self.cluster.faults.guest_ignores_shutdown, launcher.grace_of(vmi)
+        began = self._shutdowns.setdefault(uid_of(vmi), time.monotonic())
+        left = began + min(ignored or SHUTDOWN_SECONDS, grace) - time.monotonic()
+        if left > 0:
+            self.cluster.again(left)
+        else:
+            self._finish(vmi, clean=bool(grace) and not ignored)
+
+    def _finish(self, vmi: Object, clean: bool) -> None:
+        self._power_off(vmi)
+        if clean:
+            self.cluster.event(
+                vmi, "Normal", "Stopped", "The VirtualMachineInstance was shut down."
+            )
+        else:
+            self.cluster.event(vmi, "Warning", "Stopped", "The VirtualMachineInstance crashed.")
+        self.cluster.event(vmi, "Normal", "Deleted", "Signaled Deletion")
+        status = {"phase": "Succeeded" if clean else "Failed", "conditions": [NOT_READY]}
+        self.cluster.set_status(vmi, vmi.get("status", {}) | status)
+
+    def _power_off(self, vmi: Object) -> None:
+        if guest := self._guests.pop(uid_of(vmi), None):
+            guest.power_off(self.cluster.faults)
+
+
+def _check_permitted(vmi: Object, configuration: Object) -> None:
+    """No webhook checks this: the instance is admitted, and then gets no pod."""
+    if (permitted := configuration.get("permittedHostDevices")) is None:
+        return
+    names = {entry["resourceName"] for entries in permitted.values() for entry in entries}
+    for device in launcher.devices_of(vmi):
+        if "deviceName" in device and device["deviceName"] not in names:
+            problem = (
+                f"GPU {device['deviceName']} is not permitted in permittedHostDevices configuration"
+            )
+            raise NotYet("FailedCreate", f"failed to render launch manifest: {problem}")

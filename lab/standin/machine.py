@@ -1,0 +1,80 @@
+"""The node under the stand-ins: the lab guest itself, or a folder that the cluster rig laid out."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+Devices = dict[str, str]  # PCI address by IOMMU group number
+
+
+def resource_variable(resource: str) -> str:
+    return "PCI_RESOURCE_" + resource.upper().replace("/", "_").replace(".", "_")
+
+
+class Machine:
+    def __init__(self, name: str, root: Path) -> None:
+        self.name, self.root = name, root
+        self.advertised: dict[str, Devices] = {}
+
+    def path(self, path: str) -> Path:
+        return self.root / path.lstrip("/")
+
+    def card(self, address: str) -> Path:
+        return self.path(f"/sys/bus/pci/devices/{address}")
+
+    def advertise(self, resource: str, devices: Devices) -> None:
+        self.advertised[resource] = devices
+
+    def withdraw(self, resource: str) -> None:
+        del self.advertised[resource]
+
+    def open_card(self, address: str) -> AbstractContextManager[Any]:
+        """Hold the card as QEMU would, or raise OSError."""
+        raise NotImplementedError
+
+    def kill_card(self, address: str) -> None:
+        raise NotImplementedError("a real card cannot be made to fail its reset")
+
+
+class RealMachine(Machine):
+    """Cards go through the real kubelet and the real VFIO."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, Path("/"))
+        self._plugins: dict[str, Any] = {}
+
+    def advertise(self, resource: str, devices: Devices) -> None:
+        from lab.standin.device_plugin import DevicePlugin  # needs grpc, which the rig lacks
+
+        self._plugins[resource] = DevicePlugin(resource, devices)
+        self._plugins[resource].start()
+        super().advertise(resource, devices)
+
+    def withdraw(self, resource: str) -> None:
+        self._plugins.pop(resource).stop()
+        super().withdraw(resource)
+
+    def open_card(self, address: str) -> AbstractContextManager[Any]:
+        from lab.standin.card import open_card
+
+        return open_card(address)
+
+
+class FolderMachine(Machine):
+    """Cards are files in a stand-in sysfs."""
+
+    @contextmanager
+    def open_card(self, address: str) -> Iterator[None]:
+        card = self.card(address)
+        if (card / "config").read_bytes()[:2] == b"\xff\xff":
+            raise OSError(f"Unknown PCI header type '127' for device '{address}'")
+        group = (card / "iommu_group").resolve()
+        for member in (group / "devices").iterdir():
+            driver = (member / "driver").resolve().name if (member / "driver").exists() else None
+            if driver not in (None, "vfio-pci", "pci-stub", "pcieport"):
+                raise OSError(f"vfio {address}: group {group.name} is not viable")
+        yield
+
+    def kill_card(self, address: str) -> None:
+        (self.card(address) / "config").write_bytes(b"\xff" * 256)

@@ -1,0 +1,140 @@
+"""Minimal manifests that stand in for upstream's, under the same names."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import yaml
+
+from lab.standin.api import Object
+from lab.standin.objects import (
+    CONTROL_PLANE,
+    IDLE,
+    api_service,
+    container,
+    definition,
+    new,
+    service,
+    webhook,
+    workload,
+)
+
+ON_CONTROL_PLANE = [{"key": CONTROL_PLANE, "operator": "Exists", "effect": "NoSchedule"}]
+
+
+def calico(version: str) -> list[Object]:
+    """Makes the node Ready by giving the runtime a network configuration."""
+    plugin = {"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.244.0.0/24"}}
+    network = json.dumps({"cniVersion": "1.0.0", "name": "standin", "plugins": [plugin]})
+    node = container(
+        "calico-node",
+        f"quay.io/calico/node:{version}",
+        f"echo '{network}' > /net.d/10-calico.conflist; {IDLE}",
+        env=[{"name": "DATASTORE_TYPE", "value": "kubernetes"}],
+        volumeMounts=[{"name": "cni", "mountPath": "/net.d"}],
+    )
+    folder = {"name": "cni", "hostPath": {"path": "/etc/cni/net.d", "type": "DirectoryOrCreate"}}
+    pod = {"tolerations": [{"operator": "Exists"}], "volumes": [folder]}
+    labels = {"k8s-app": "calico-node"}
+    return [workload("DaemonSet", "calico-node", "kube-system", labels, node, **pod)]
+
+
+def local_path(version: str) -> list[Object]:
+    name, namespace = "local-path-provisioner", "local-path-storage"
+    paths = {"node": "DEFAULT_PATH_FOR_NON_LISTED_NODES", "paths": ["/opt/local-path-provisioner"]}
+    helper = new(
+        "Pod", "helper-pod", spec={"containers": [{"name": "helper-pod", "image": "busybox"}]}
+    )
+    config = {
+        "config.json": json.dumps({"nodePathMap": [paths]}),
+        "helperPod.yaml": yaml.safe_dump(helper),
+    }
+    main = container(name, f"docker.io/rancher/{name}:{version}")
+    return [
+        new("Namespace", namespace),
+        workload("Deployment", name, namespace, {"app": name}, main),
+        new(
+            "StorageClass",
+            "local-path",
+            provisioner="rancher.io/local-path",
+            volumeBindingMode="WaitForFirstConsumer",
+            reclaimPolicy="Delete",
+        ),
+        new("ConfigMap", "local-path-config", namespace, data=config),
+    ]
+
+
+def kubevirt(version: str) -> list[Object]:
+    name, env = "virt-operator", [{"name": "KUBEVIRT_VERSION", "value": version}]
+    main = container(name, f"quay.io/kubevirt/{name}:{version}", env=env)
+    labels = {"kubevirt.io": name}
+    return [
+        new("Namespace", "kubevirt", meta={"labels": {"kubevirt.io": ""}}),
+        definition("KubeVirt", "kv"),
+        workload("Deployment", name, "kubevirt", labels, main, tolerations=ON_CONTROL_PLANE),
+    ]
+
+
+def cdi(version: str) -> list[Object]:
+    name, env = "cdi-operator", [{"name": "OPERATOR_VERSION", "value": version}]
+    main = container(name, f"quay.io/kubevirt/{name}:{version}", env=env)
+    return [
+        new("Namespace", "cdi", meta={"labels": {"cdi.kubevirt.io": ""}}),
+        definition("CDI", scope="Cluster", status=False),
+        workload("Deployment", name, "cdi", {"name": name, "operator.cdi.kubevirt.io": ""}, main),
+    ]
+
+
+def metallb(version: str) -> list[Object]:
+    namespace = "metallb-system"
+
+    def part(kind: str, name: str, **pod: object) -> Object:
+        main = container(name, f"quay.io/metallb/{name}:{version}", args=["--log-level=info"])
+        labels = {"app": "metallb", "component": name}
+        return dict(workload(kind, name, namespace, labels, main, **pod))
+
+    checked = {"IPAddressPool": "CREATE UPDATE", "L2Advertisement": "CREATE UPDATE"}
+    return [
+        new("Namespace", namespace),
+        definition("IPAddressPool"),
+        definition("L2Advertisement"),
+        service("metallb-webhook-service", namespace, {"component": "controller"}),
+        part("Deployment", "controller"),
+        part("DaemonSet", "speaker", tolerations=ON_CONTROL_PLANE),
+        webhook("metallb-webhook-configuration", "metallb-webhook-service", namespace, checked),
+    ]
+
+
+def metrics_server(version: str) -> list[Object]:
+    name, labels = "metrics-server", {"k8s-app": "metrics-server"}
+    main = container(name, f"registry.k8s.io/{name}/{name}:{version}", args=["--cert-dir=/tmp"])
+    return [
+        service(name, "kube-system", labels),
+        workload("Deployment", name, "kube-system", labels, main),
+        api_service("metrics.k8s.io/v1beta1", name, "kube-system"),
+    ]
+
+
+CALICO = "calico/v3.32.1/calico.yaml"
+MANIFESTS = {
+    CALICO: calico,
+    "local-path/v0.0.37/local-path-storage.yaml": local_path,
+    "kubevirt/v1.8.4/kubevirt-operator.yaml": kubevirt,
+    "cdi/v1.65.0/cdi-operator.yaml": cdi,
+    "metallb/v0.16.1/metallb-native.yaml": metallb,
+    "metrics-server/v0.9.0/components.yaml": metrics_server,
+}
+VIRTCTL = "kubevirt/v1.8.4/virtctl-v1.8.4-linux-amd64"
+
+
+def build(folder: Path) -> dict[str, str]:
+    """Write a download mirror, and return the sha256 of each file by its relative path."""
+    files = {
+        path: yaml.safe_dump_all(json.loads(json.dumps(make(path.split("/")[1]))))  # no anchors
+        for path, make in MANIFESTS.items()
+    }
+    files[VIRTCTL] = "#!/bin/sh\necho 'Client Version: v1.8.4 (a stand-in that does nothing)'\n"
+    for path, text in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text)
+    return {path: hashlib.sha256(text.encode()).hexdigest() for path, text in files.items()}
