@@ -130,6 +130,9 @@ class Host:
         self.write("/etc/kubernetes/pki/ca.crt", self.server.authority.certificate.read_text())
         if self.is_control_plane:
             self.write("/etc/kubernetes/admin.conf", self.server.kubeconfig.read_text())
+            command = f"    - kube-apiserver\n    - --advertise-address={self.address}\n"
+            manifest = f"spec:\n  containers:\n  - command:\n{command}"
+            self.write("/etc/kubernetes/manifests/kube-apiserver.yaml", manifest)
 
     def _start_sshd(self) -> None:
         self.write("/etc/ssh/authorized_keys", write_key(self._key))

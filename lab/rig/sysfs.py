@@ -42,6 +42,8 @@ class Sysfs:
             (device := owner / folder).mkdir(parents=True)
             link(device / "device", device.parent.parent)
             link(self.sys / listing / device.name, device)
+        number = root.stat().st_dev  # so that the root filesystem is seen to be on this disk
+        (self.sys / "class/block/sda/dev").write_text(f"{os.major(number)}:{os.minor(number)}\n")
         link(self.sys / "block/sda", (self.sys / "class/block/sda").resolve())
         for module in ("kvm", "kvm_intel", "vfio", "vfio_pci", "vfio_iommu_type1"):
             (self.sys / "module" / module).mkdir(parents=True, exist_ok=True)
@@ -74,6 +76,7 @@ class Sysfs:
             if not any((group / "devices").iterdir()):
                 shutil.rmtree(group)
             (self.sys / "bus/pci/devices" / function.name).unlink()
+            (self.root / f"etc/driverctl.d/pci-{function.name}").unlink(missing_ok=True)
             shutil.rmtree(function)
 
     def rebind(self, address: str, driver: str | None) -> None:
@@ -137,3 +140,5 @@ class Sysfs:
         link(device / "iommu_group", folder)
         link(self.sys / "bus/pci/devices" / device.name, device)
         self.rebind(device.name, driver)
+        if driver == "vfio-pci":  # what would bind it again at the next boot
+            (self.root / f"etc/driverctl.d/pci-{device.name}").write_text("vfio-pci\n")

@@ -8,8 +8,9 @@ CPUS = 16
 USER = "ubuntu"
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 FOLDERS = (
-    "/boot /dev/vfio /etc/kubernetes/manifests /etc/modprobe.d /etc/systemd/system /opt /root "
-    "/run/lock /run/systemd/system /srv /tmp /usr/local/bin /var/lib /var/log /var/tmp"
+    "/boot /dev/vfio /etc/driverctl.d /etc/kubernetes/manifests /etc/modprobe.d "
+    "/etc/systemd/system /opt /root /run/containerd /run/lock /run/systemd/system /srv /tmp "
+    "/usr/local/bin /var/lib /var/log /var/tmp"
 )
 # The sandbox keeps the kernel's own /dev and /proc under hidden names.
 LINKS = {
@@ -46,6 +47,11 @@ def files(name: str) -> dict[str, str]:
         "/etc/hostname": f"{name}\n",
         "/etc/hosts": f"127.0.0.1 localhost {name}\n",
         "/etc/machine-id": f"{uuid.uuid4().hex}\n",
+        "/etc/containerd/config.toml": "version = 3\n"
+        "[plugins.'io.containerd.cri.v1.runtime']\ndevice_ownership_from_security_context = true\n"
+        "[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]\n"
+        "SystemdCgroup = true\n",
+        "/var/lib/kubelet/config.yaml": "kind: KubeletConfiguration\ncgroupDriver: systemd\n",
         "/etc/fstab": "/dev/sda / ext4 defaults 0 1\n",
         "/etc/passwd": f"root:x:0:0::/root:/bin/sh\n"
         f"{USER}:x:1000:1000::/home/{USER}:/usr/local/sbin/login\n",
@@ -65,6 +71,7 @@ def files(name: str) -> dict[str, str]:
         "/proc/sys/kernel/hostname": f"{name}\n",
         "/proc/sys/kernel/osrelease": f"{KERNEL}\n",
         BOOT_ID: f"{uuid.uuid4()}\n",
+        "/proc/sys/fs/inotify/max_user_instances": "8192\n",
         "/proc/sys/net/ipv4/ip_forward": "1\n",
         "/proc/sys/net/bridge/bridge-nf-call-iptables": "1\n",
         "/proc/sys/net/bridge/bridge-nf-call-ip6tables": "1\n",

@@ -90,7 +90,7 @@ class Api:
                     raise ConnectionError(f"{method} {path}: {error!r}") from error
         self._local.connection = connection
         is_json = text and "json" in response.getheader("Content-Type", "")
-        answer = json.loads(text) if is_json else text
+        answer: Any = json.loads(text) if is_json else text
         if response.status >= 400:
             raise ApiError(response.status, answer.get("message", text) if is_json else text)
         return answer

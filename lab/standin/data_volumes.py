@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lab.standin import transfers
 from lab.standin.api import Object
@@ -124,7 +125,7 @@ class DataVolumes:
         self.cluster.wake()
         return attempts.error
 
-    def _source_claim(self, volume: Object) -> Object | None:
+    def _source_claim(self, volume: Object) -> Any:
         source = dig(volume, "spec.source.pvc")
         return source and self.cluster.get(
             "PersistentVolumeClaim", source["name"], source["namespace"]

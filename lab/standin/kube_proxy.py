@@ -39,7 +39,7 @@ class KubeProxy:
 
     def _wanted(self) -> dict[Address, Target]:
         nodes = [node["status"]["addresses"][0]["address"] for node in self.cluster.all("Node")]
-        wanted = {}
+        wanted: dict[Address, Target] = {}
         for service in self.cluster.all("Service"):
             for port in dig(service, "spec.ports", []) if dig(service, "spec.selector") else []:
                 addresses = [(service["spec"]["clusterIP"], port["port"])]

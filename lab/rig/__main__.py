@@ -1,0 +1,63 @@
+"""`python -m lab.rig demo`: stages 03 to 08 on the cluster rig."""
+
+import argparse
+import os
+import shutil
+import sys
+import time
+
+from lab.rig import Rig, make_qcow2
+
+STAGES = [
+    f"deploys/{name}.py"
+    for name in (
+        "s03_storage",
+        "s04_kubevirt",
+        "s05_minio_cdi",
+        "s06_gpu",
+        "s07_windows_vm",
+        "s08_validation",
+    )
+]
+IMAGE = "/srv/images/windows.qcow2"
+WHAT_IS_REAL = """\
+Real:      pyinfra, SSH, etcd, the Kubernetes API server, scheduler and controller manager.
+Stand-ins: the host's files and its GPU, the kubelet, KubeVirt, CDI, local-path and the guests."""
+
+
+def demo() -> int:
+    began = time.monotonic()
+    print(f"{WHAT_IS_REAL}\n\nStarting a throwaway cluster on loopback addresses...", flush=True)
+    with Rig() as rig:
+        make_qcow2(rig.hosts[0].path(IMAGE))
+        inventory = rig.inventory(windows_vm_image_remote_path=IMAGE)
+        print(f"$ pyinfra -y inventory.py {' '.join(STAGES)}\n", flush=True)
+        if status := rig.start("pyinfra", "-y", inventory, *STAGES, stdout=None).wait():
+            return status
+        writes = len(rig.writes())
+        print("\nRunning the same command again...", flush=True)
+        again = rig.run("pyinfra", "-y", inventory, *STAGES)
+        if again.returncode:
+            print(again.output)
+            return again.returncode
+        rewrites = len(rig.writes()) - writes
+    print(f"API writes, from the server's audit log: {writes} at first, {rewrites} on the rerun.")
+    print(f"\n{WHAT_IS_REAL}\nThe cluster has been removed. Took {time.monotonic() - began:.0f} s.")
+    return 1 if rewrites else 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m lab.rig", description=__doc__)
+    parser.add_argument("command", choices=["demo"])
+    parser.parse_args()
+    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+    needed = {"qemu-img": "qemu-utils", "curl": "curl", "ip": "iproute2", "setpriv": "util-linux"}
+    if missing := [
+        package for tool, package in needed.items() if not shutil.which(tool, path=path)
+    ]:
+        parser.error(f"install these packages first: {' '.join(missing)}")
+    return demo()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
