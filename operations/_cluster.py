@@ -18,7 +18,17 @@ from pyinfra_kubevirt.readiness import status_of
 from pyinfra_kubevirt.runtime import Change, Session, Steps
 from pyinfra_kubevirt.runtime.downloads import fetch, unverified
 
-__all__ = ["CDI", "KUBEVIRT", "STORAGE", "converge", "read_objects", "require", "upstream"]
+__all__ = [
+    "CDI",
+    "KUBEVIRT",
+    "STORAGE",
+    "compare",
+    "converge",
+    "described",
+    "read_objects",
+    "require",
+    "upstream",
+]
 
 _DIFFED_WHEN_NEW = 4
 
@@ -55,14 +65,11 @@ def converge(
     for number, obj in enumerate(objects, 1):
         if not (dig(obj, "apiVersion") and dig(obj, "kind") and dig(obj, "metadata", "name")):
             raise _invalid(f"object {number} lacks apiVersion, kind or metadata.name")
-    if session.is_planned("cluster-absent"):
-        compared = [Difference(obj) for obj in objects]
-    else:
-        compared = differences(session.cluster, objects)
+    compared = compare(session, objects)
     timeout = session.settings.wait_timeout
     if changes := [each for each in compared if each.is_change]:
         session.plan(*mends)
-        yield _described(changes)
+        yield described(changes)
         apply_in_waves(session.cluster, [each.wanted for each in changes], timeout=timeout)
     if wait and not session.previewing:
         unsettled = [
@@ -71,6 +78,12 @@ def converge(
             if each.is_change or not status_of(each.live or {}).is_ready
         ]
         wait_ready(session.cluster, unsettled, timeout=timeout)
+
+
+def compare(session: Session, objects: list[Object]) -> list[Difference]:
+    if session.is_planned("cluster-absent"):
+        return [Difference(obj) for obj in objects]
+    return differences(session.cluster, objects)
 
 
 def require(session: Session, part: Part) -> Object:
@@ -82,7 +95,7 @@ def require(session: Session, part: Part) -> Object:
     raise Refusal(part.absent)
 
 
-def _described(changes: list[Difference]) -> Change:
+def described(changes: list[Difference]) -> Change:
     if len(changes) == 1:
         description = changes[0].summary
     else:

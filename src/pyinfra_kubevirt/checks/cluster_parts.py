@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pyinfra_kubevirt.findings import Finding
+from pyinfra_kubevirt.manifests.addons import DEFAULT_CLASS
 from pyinfra_kubevirt.objects import Object, dig
-
-DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ class Session:
         self.progress = Progress(self.log)
         self.stage_seconds: dict[str, float] = defaultdict(float)
         self.has_failed = False
+        self.has_pending_changes = False
         self._facts: dict[tuple[object, ...], Any] = {}
         self._client: Client | None = None
         self._planned: set[str] = set()
@@ -58,6 +59,7 @@ class Session:
         if self._was_previewing and not self.previewing:
             # The user may have sat at the prompt for an hour.
             self._was_previewing = False
+            self.has_pending_changes = False
             self._planned.clear()
             self._reported.clear()
             self.forget()
@@ -80,13 +82,14 @@ class Session:
         if key not in self._facts:
             instance = fact()
             command = instance.command(*args) if callable(instance.command) else instance.command
-            output = self.shell.read(f"set +e\n{command}", doing=f"reading {fact.__name__}")
+            doing, secret = f"reading {fact.__name__}", getattr(fact, "secret", False)
+            output = self.shell.read(f"set +e\n{command}", doing=doing, secret=secret)
             lines = output.split("\n") if output else []
             self._facts[key] = instance.process(lines) if lines else instance.default()
         return cast(T, self._facts[key])
 
-    def forget(self) -> None:
-        self._facts.clear()
+    def forget(self, only: type[FactBase[Any]] | None = None) -> None:
+        self._facts = {key: seen for key, seen in self._facts.items() if only not in (None, key[0])}
 
     @property
     def host_state(self) -> HostState:

@@ -110,6 +110,7 @@ def _announced(session: Session, steps: Steps | None) -> Iterator[PyinfraCommand
     has_changed = False
     try:
         for change in steps:
+            session.has_pending_changes = session.previewing
             verb = "Would" if session.previewing else "Will"
             session.host.log_styled(f"{verb} {change.description}", fg="green")
             if change.diff and (session.previewing or session.host.state.config.DIFF):

@@ -1,0 +1,18 @@
+from pyinfra_kubevirt.checks.host import BINDING
+from pyinfra_kubevirt.operations import _gpu, _proof, verify
+from pyinfra_kubevirt.runtime import run_as_file, stage
+from pyinfra_kubevirt.settings import Settings
+
+
+@stage("06 GPU")
+def gpu(settings: Settings) -> None:
+    """Stage 06: offer the cards to KubeVirt, and prove that a guest receives them."""
+    _proof.no_leftovers(name="No earlier proof guest holds a card")
+    verify.host(name="The cards are on vfio-pci", checks=BINDING)
+    _gpu.permitted(name="KubeVirt permits the cards")
+    _gpu.advertised(name="The node offers the cards")
+    _proof.home(name="Proofs have a namespace")
+    _proof.proven(name="A disposable guest sees each card, which stays on vfio-pci")
+
+
+run_as_file(__name__, gpu)

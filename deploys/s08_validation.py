@@ -1,0 +1,12 @@
+from pyinfra_kubevirt.operations import verify
+from pyinfra_kubevirt.runtime import run_as_file, stage
+from pyinfra_kubevirt.settings import Settings
+
+
+@stage("08 Validation")
+def validation(settings: Settings) -> None:
+    """Stage 08: read-only assertions over the whole stack, and a summary."""
+    verify.stack(name="Every link holds")
+
+
+run_as_file(__name__, validation)

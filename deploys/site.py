@@ -1,0 +1,35 @@
+from pyinfra_kubevirt.deploys.s00_host import host
+from pyinfra_kubevirt.deploys.s01_preflight import preflight
+from pyinfra_kubevirt.deploys.s02_kubernetes import kubernetes
+from pyinfra_kubevirt.deploys.s03_storage import storage
+from pyinfra_kubevirt.deploys.s04_kubevirt import kubevirt
+from pyinfra_kubevirt.deploys.s05_minio_cdi import minio_cdi
+from pyinfra_kubevirt.deploys.s06_gpu import gpu
+from pyinfra_kubevirt.deploys.s07_windows_vm import windows_vm
+from pyinfra_kubevirt.deploys.s08_validation import validation
+from pyinfra_kubevirt.deploys.s09_metrics_server import metrics_server
+from pyinfra_kubevirt.deploys.s13_metallb import metallb
+from pyinfra_kubevirt.runtime import run_as_file, stage
+from pyinfra_kubevirt.settings import Settings
+
+
+@stage("")
+def site(settings: Settings) -> None:
+    """From a bare host to a proven GPU and, if one is configured, a running guest."""
+    host(settings)
+    preflight(settings)
+    kubernetes(settings)
+    storage(settings)
+    kubevirt(settings)
+    minio_cdi(settings)
+    gpu(settings)
+    if settings.metrics_server:
+        metrics_server(settings)
+    if settings.metallb_addresses:
+        metallb(settings)
+    if settings.has_guests:
+        windows_vm(settings)
+    validation(settings)
+
+
+run_as_file(__name__, site)

@@ -1,0 +1,98 @@
+"""KubeVirt: its operator, its one custom resource, and virtctl."""
+
+from collections.abc import Mapping, Sequence
+
+from pyinfra_kubevirt import upstream as pins
+from pyinfra_kubevirt.facts.digest import FileDigest
+from pyinfra_kubevirt.kube.client import Client
+from pyinfra_kubevirt.kube.errors import ApiError
+from pyinfra_kubevirt.kube.wait import status_with_pods, wait_until
+from pyinfra_kubevirt.manifests import kubevirt as manifests
+from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.operations import _files
+from pyinfra_kubevirt.operations._cluster import KUBEVIRT, compare, converge, described, upstream
+from pyinfra_kubevirt.readiness import status_of
+from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.runtime.downloads import fetch, sha256_of, unverified
+from pyinfra_kubevirt.status import Status, progressing
+
+VIRTCTL = "/usr/local/bin/virtctl"
+_CONFLICTS_TOLERATED = 20
+
+
+@step
+def operator(session: Session) -> Steps:
+    yield from converge(session, upstream(session, "kubevirt"))
+
+
+@step
+def custom_resource(session: Session) -> Steps:
+    yield from configure(session, {}, version=session.settings.kubevirt_version)
+
+
+@step
+def virtctl(session: Session) -> Steps:
+    download = pins.virtctl(session.settings, session.host_state.machine)
+    installed = session.fact(FileDigest, VIRTCTL)
+    if installed is None or installed != (download.sha256 or sha256_of(fetch(download))):
+        session.judge(unverified(download))
+        yield Change(f"install {download.path} as {VIRTCTL}")
+        _files.install(session, fetch(download), VIRTCTL)
+
+
+def configure(
+    session: Session,
+    devices: Mapping[str, Sequence[Object]],
+    *,
+    version: str | None = None,
+    mends: tuple[str, ...] = (),
+) -> Steps:
+    """Bring the CR in line with the settings and `devices`, and wait until that is rolled out."""
+
+    def rendered(live: Object | None) -> Object:
+        return manifests.custom_resource(session.settings, live, devices)
+
+    live = None if session.is_planned("cluster-absent") else _live(session.cluster)
+    [difference] = compare(session, [rendered(live)])
+    if difference.is_change:
+        session.plan(*mends, *([] if live else [KUBEVIRT.absent.code]))
+        yield described([difference])
+        for attempts_left in reversed(range(_CONFLICTS_TOLERATED)):
+            wanted = rendered(live)
+            if live is not None:
+                # Another writer's entry, added since we read, would otherwise be lost.
+                wanted["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"]
+            try:
+                session.cluster.apply(wanted)
+                break
+            except ApiError as error:
+                if error.status != 409 or not attempts_left:
+                    raise
+                live = _live(session.cluster)
+    elif live is not None and status_of(live).is_ready and version in (None, _version(live)):
+        return
+    if not session.previewing:
+        _wait_rolled_out(session, Ref.of(difference.wanted), version)
+
+
+def _live(client: Client) -> Object | None:
+    return next(iter(client.list(KUBEVIRT.api_version, KUBEVIRT.kind)), None)
+
+
+def _version(kubevirt: Object | None) -> str | None:
+    version: str | None = dig(kubevirt, "status", "observedKubeVirtVersion")
+    return version
+
+
+def _wait_rolled_out(session: Session, ref: Ref, version: str | None) -> None:
+    client = session.cluster
+
+    def probe() -> Status:
+        # The version first: it is written before the components are ready.
+        running = _version(client.get(ref))
+        status = status_with_pods(client, ref)
+        if status.is_ready and version not in (None, running):
+            return progressing(f"it runs {running}, not {version}")
+        return status
+
+    wait_until(client, probe, what="KubeVirt", timeout=session.settings.wait_timeout, wake_on=[ref])

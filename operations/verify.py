@@ -1,0 +1,67 @@
+"""Read-only assertions. All findings of one operation are reported together."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from pyinfra_kubevirt.checks import host as host_checks
+from pyinfra_kubevirt.checks.cluster import STACK
+from pyinfra_kubevirt.checks.guests import GUESTS
+from pyinfra_kubevirt.cluster_state import ClusterState, full_name, guest_of
+from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.kube.survey import survey
+from pyinfra_kubevirt.manifests.common import is_ours
+from pyinfra_kubevirt.operations._summary import summary
+from pyinfra_kubevirt.runtime import Session, check
+
+# The doctor only notes these, since another's cluster can do without. Ours cannot.
+_REQUIRED = ("cdi-absent", "proof-missing", "storage-absent")
+
+
+@check
+def host(session: Session, checks: Sequence[host_checks.HostCheck]) -> None:
+    session.judge(host_checks.run(checks, session.host_state, session.settings))
+
+
+@check
+def stack(session: Session) -> None:
+    """Judge the host and the cluster, then sum up what was seen."""
+    state, settings = session.host_state, session.settings
+    cluster = survey(session.cluster, session.node_name)
+    findings = host_checks.run((*host_checks.PREFLIGHT, *host_checks.NODE), state, settings)
+    of_anyone = [found for each in STACK + GUESTS for found in each(cluster, state, settings)]
+    ours = _without_other_guests(cluster)
+    of_ours = {found for each in STACK + GUESTS for found in each(ours, state, settings)}
+    for found in of_anyone:
+        if found.code in _REQUIRED:
+            findings.append(replace(found, severity=Severity.ERROR))
+        elif found in of_ours or not found.is_error:
+            findings.append(found)
+        else:
+            findings.append(replace(found, severity=Severity.WARNING))
+    if session.has_pending_changes:
+        session.judge(_provisional(findings))
+    else:
+        session.judge(findings)
+        session.log(summary(session, cluster))
+
+
+def _without_other_guests(cluster: ClusterState) -> ClusterState:
+    """Someone else's broken VM or volume is worth a warning, not a failed run."""
+    vms = tuple(filter(is_ours, cluster.vms))
+    names = set(map(full_name, vms))
+    return replace(
+        cluster,
+        vms=vms,
+        vmis=tuple(vmi for vmi in cluster.vmis if full_name(vmi) in names),
+        launchers=tuple(pod for pod in cluster.launchers if guest_of(pod) in names),
+        data_volumes=tuple(filter(is_ours, cluster.data_volumes)),
+    )
+
+
+def _provisional(findings: Iterable[Finding]) -> Iterator[Finding]:
+    for found in findings:
+        if found.is_error:
+            problem = f"before the changes above: {found.problem}"
+            yield replace(found, problem=problem, severity=Severity.WARNING)
+        else:
+            yield found

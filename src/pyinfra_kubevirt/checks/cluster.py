@@ -1,0 +1,29 @@
+"""The cluster checks, by the link of the chain that each one tests."""
+
+from collections.abc import Callable, Iterable
+
+from pyinfra_kubevirt.checks import cluster_cards as cards
+from pyinfra_kubevirt.checks import cluster_stack as stack
+from pyinfra_kubevirt.checks import pool
+from pyinfra_kubevirt.cluster_state import ClusterState
+from pyinfra_kubevirt.findings import Finding
+from pyinfra_kubevirt.hardware.state import HostState
+from pyinfra_kubevirt.settings import Settings
+
+ClusterCheck = Callable[[ClusterState, HostState, Settings], Iterable[Finding]]
+
+LINKS: dict[str, tuple[ClusterCheck, ...]] = {
+    "cluster": (stack.node_takes_guests, stack.workloads_run),
+    "KubeVirt": (stack.kubevirt_runs,),
+    "permitted": (cards.cards_are_permitted,),
+    "advertised": (cards.cards_are_advertised,),
+    "allocated": (
+        cards.launchers_hold_their_cards,
+        cards.no_guest_waits_for_a_held_card,
+        cards.cards_are_proven,
+    ),
+    "VM": (cards.requests_can_be_met, stack.launchers_survive),
+    "disk": (stack.storage_is_there, stack.volumes_fill),
+    "network": (pool.addresses_are_announced,),
+}
+STACK = tuple(check for checks in LINKS.values() for check in checks)

@@ -1,0 +1,166 @@
+"""The node, the add-ons, and the guests' pods and volumes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pyinfra_kubevirt.checks.cluster_cards import node_name
+from pyinfra_kubevirt.checks.cluster_parts import CDI, KUBEVIRT, STORAGE, is_default_class
+from pyinfra_kubevirt.cluster_state import ClusterState, full_name, guest_of
+from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.hardware.state import HostState
+from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.readiness import status_of
+from pyinfra_kubevirt.settings import Settings
+from pyinfra_kubevirt.status import Phase
+
+_KVM = "devices.kubevirt.io/kvm"
+
+
+def node_takes_guests(
+    cluster: ClusterState, host: HostState, settings: Settings
+) -> Iterator[Finding]:
+    name = node_name(host, settings)
+    node = cluster.node(name)
+    if node is None:
+        known = ", ".join(each["metadata"]["name"] for each in cluster.nodes) or "none"
+        problem = f"the cluster has no node named {name}; its nodes are: {known}"
+        yield Finding("node-missing", problem, "Set node_name, or run deploys/s02_kubernetes.py.")
+    elif not (status := status_of(node)).is_ready:
+        remedy = "On the host, see `journalctl -u kubelet`."
+        yield Finding("node-not-ready", f"{name} is not ready: {status.reason}", remedy)
+    elif dig(node, "spec", "unschedulable"):
+        yield Finding("node-unschedulable", f"{name} is cordoned", f"kubectl uncordon {name}")
+    else:
+        for taint in dig(node, "spec", "taints", default=[]):
+            if taint["effect"] != "PreferNoSchedule":
+                yield Finding(
+                    "node-tainted",
+                    f"{name} has the taint {taint['key']}, which keeps most guests off it",
+                    f"kubectl taint node {name} {taint['key']}-",
+                    Severity.WARNING,
+                )
+
+
+def workloads_run(cluster: ClusterState, host: HostState, settings: Settings) -> Iterator[Finding]:
+    for workload in cluster.workloads:
+        has_no_node = dig(workload, "status", "desiredNumberScheduled") == 0
+        if not has_no_node and not (status := status_of(workload)).is_ready:
+            ref = Ref.of(workload)
+            yield Finding(
+                "workload-not-ready",
+                f"{ref}: {status.reason}",
+                f"kubectl -n {ref.namespace} get pods,events",
+                # The rest of that namespace is not ours to judge.
+                Severity.WARNING
+                if ref.namespace == "kube-system" and ref.name not in ("calico-node", "kube-proxy")
+                else Severity.ERROR,
+            )
+
+
+def kubevirt_runs(cluster: ClusterState, host: HostState, settings: Settings) -> Iterator[Finding]:
+    kubevirt, node = cluster.kubevirt, node_name(host, settings)
+    if kubevirt is None:
+        yield KUBEVIRT.absent
+        return
+    developer = dig(kubevirt, "spec", "configuration", "developerConfiguration", default={})
+    if not (status := status_of(kubevirt)).is_ready:
+        remedy = f"kubectl -n {kubevirt['metadata']['namespace']} describe kubevirt"
+        yield Finding("kubevirt-not-ready", f"KubeVirt is not ready: {status.reason}", remedy)
+    elif cluster.node(node) and not (
+        developer.get("useEmulation") or cluster.allocatable(_KVM, node)
+    ):
+        problem = f"{node} offers no {_KVM}, so no guest can be scheduled on it"
+        remedy = "Check /dev/kvm on the host, then the log of its virt-handler pod."
+        yield Finding("kvm-not-offered", problem, remedy)
+    if dig(kubevirt, "spec", "uninstallStrategy") != "BlockUninstallIfWorkloadsExist":
+        yield Finding(
+            "uninstall-unguarded",
+            "deleting the KubeVirt CR would delete every VM",
+            "Set its spec.uninstallStrategy to BlockUninstallIfWorkloadsExist; stage 04 does.",
+            Severity.WARNING,
+        )
+
+
+def launchers_survive(
+    cluster: ClusterState, host: HostState, settings: Settings
+) -> Iterator[Finding]:
+    running = {full_name(vmi) for vmi in cluster.vmis if status_of(vmi).is_ready}
+    for pod in cluster.launchers:
+        guest = guest_of(pod)
+        if dig(pod, "status", "reason") == "UnexpectedAdmissionError" and guest not in running:
+            yield Finding(
+                "launcher-rejected",
+                f"the kubelet rejected the launcher of {guest}: {dig(pod, 'status', 'message')}",
+                "After a boot the device plugin comes late. Run the guest from a VirtualMachine "
+                "with runStrategy RerunOnFailure or Always, which tries again.",
+            )
+        if _was_killed_for_memory(pod):
+            yield Finding(
+                "launcher-out-of-memory",
+                f"the launcher of {guest} was killed for lack of memory",
+                "Give the guest memory.guest and no memory limit, or raise the KubeVirt CR's "
+                "additionalGuestMemoryOverheadRatio.",
+                Severity.WARNING if guest in running else Severity.ERROR,
+            )
+    for vmi in cluster.vmis:
+        status = status_of(vmi)
+        if status.phase >= Phase.STUCK and dig(vmi, "status", "phase") != "Succeeded":
+            namespace, name = full_name(vmi).split("/")
+            remedy = f"kubectl -n {namespace} describe vmi {name}"
+            yield Finding("guest-failing", f"{full_name(vmi)}: {status.reason}", remedy)
+
+
+def storage_is_there(
+    cluster: ClusterState, host: HostState, settings: Settings
+) -> Iterator[Finding]:
+    """Warnings, because a cluster that someone else built can do without either."""
+    if not any(map(is_default_class, cluster.storage_classes)):
+        yield replace(STORAGE.absent, severity=Severity.WARNING)
+    if cluster.cdi is None:
+        yield replace(CDI.absent, severity=Severity.WARNING)
+    elif not (status := status_of(cluster.cdi)).is_ready:
+        yield Finding("cdi-not-ready", f"CDI is not ready: {status.reason}", "kubectl describe cdi")
+
+
+def volumes_fill(cluster: ClusterState, host: HostState, settings: Settings) -> Iterator[Finding]:
+    claims = set(map(full_name, cluster.claims))
+    for volume in cluster.data_volumes:
+        name, status = full_name(volume), status_of(volume)
+        phase = dig(volume, "status", "phase")
+        if name not in claims and _lacks_access_mode(cluster, volume):
+            yield Finding(
+                "volume-without-claim",
+                f"{name} names no access mode, and CDI knows none for its storage class",
+                "Recreate it with spec.storage.accessModes [ReadWriteOnce] and volumeMode Filesystem.",
+            )
+        elif phase == "WaitForFirstConsumer" and "upload" in dig(
+            volume, "spec", "source", default={}
+        ):
+            yield Finding(
+                "volume-awaits-consumer",
+                f"{name} takes no upload until a pod uses it",
+                "Recreate it with `virtctl image-upload --force-bind`.",
+            )
+        elif status.phase >= Phase.STUCK:
+            remedy = "kubectl -n {} describe datavolume {}".format(*name.split("/"))
+            yield Finding("volume-failing", f"{name}: {status.reason}", remedy)
+
+
+def _lacks_access_mode(cluster: ClusterState, volume: Object) -> bool:
+    storage = dig(volume, "spec", "storage")
+    if storage is None or storage.get("accessModes"):
+        return False
+    defaults = [c["metadata"]["name"] for c in cluster.storage_classes if is_default_class(c)]
+    classes = [storage["storageClassName"]] if "storageClassName" in storage else defaults
+    return not any(
+        profile["metadata"]["name"] in classes and dig(profile, "status", "claimPropertySets")
+        for profile in cluster.storage_profiles
+    )
+
+
+def _was_killed_for_memory(pod: Object) -> bool:
+    return any(
+        dig(container, state, "terminated", "reason") == "OOMKilled"
+        for container in dig(pod, "status", "containerStatuses", default=[])
+        for state in ("state", "lastState")
+    )

@@ -1,0 +1,121 @@
+"""What the cluster showed at one moment. Checks read it; `kube.survey` fills it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
+
+Objects = tuple[Object, ...]
+
+CREATED_BY = "kubevirt.io/created-by"
+
+
+def full_name(obj: Object) -> str:
+    return f"{obj['metadata'].get('namespace', 'default')}/{obj['metadata']['name']}"
+
+
+def is_live(obj: Object) -> bool:
+    """Of a pod or an instance: it has not ended, so it holds or wants its devices."""
+    return dig(obj, "status", "phase") not in ("Succeeded", "Failed")
+
+
+def devices_asked(spec: Object) -> list[str]:
+    """The resource name of each card in an instance's spec."""
+    devices = dig(spec, "domain", "devices", default={})
+    entries = [*devices.get("gpus", []), *devices.get("hostDevices", [])]
+    return [entry["deviceName"] for entry in entries if "deviceName" in entry]
+
+
+def devices_held(pod: Object, resource: str) -> int:
+    containers = dig(pod, "spec", "containers", default=[])
+    return sum(
+        quantity(dig(each, "resources", "limits", resource, default=0)) for each in containers
+    )
+
+
+def environment_key(resource: str) -> str:
+    """The variable through which a launcher learns its cards. Hyphens stay."""
+    return "PCI_RESOURCE_" + resource.upper().replace("/", "_").replace(".", "_")
+
+
+def guest_of(launcher: Object) -> str:
+    owners = dig(launcher, "metadata", "ownerReferences", default=[launcher["metadata"]])
+    return f"{launcher['metadata']['namespace']}/{owners[0]['name']}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterState:
+    nodes: Objects = ()
+    kubevirt: Object | None = None
+    cdi: Object | None = None
+    workloads: Objects = ()
+    """The Deployments and DaemonSets of the stack."""
+    storage_classes: Objects = ()
+    storage_profiles: Objects = ()
+    vms: Objects = ()
+    vmis: Objects = ()
+    launchers: Objects = ()
+    data_volumes: Objects = ()
+    claims: Objects = ()
+    services: Objects = ()
+    pools: Objects = ()
+    advertisements: Objects = ()
+    """MetalLB's, both L2 and BGP."""
+    speakers: Objects = ()
+    proofs: Objects = ()
+    environments: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """The PCI_RESOURCE variables of each launcher that could be asked, by `full_name`."""
+
+    def node(self, name: str) -> Object | None:
+        return next((node for node in self.nodes if node["metadata"]["name"] == name), None)
+
+    def proof_record(self, ref: Ref) -> Object | None:
+        return next((each for each in self.proofs if Ref.of(each) == ref), None)
+
+    def allocatable(self, resource: str, node: str) -> int:
+        return quantity(dig(self.node(node), "status", "allocatable", resource, default=0))
+
+    def launchers_on(self, node: str) -> list[Object]:
+        return [
+            pod for pod in self.launchers if is_live(pod) and dig(pod, "spec", "nodeName") == node
+        ]
+
+    def holders(self, resource: str, node: str) -> list[str]:
+        """A guest's name for each unit of the resource that it holds on the node."""
+        launchers = self.launchers_on(node)
+        return [guest_of(pod) for pod in launchers for _ in range(devices_held(pod, resource))]
+
+    def card_holders(self, node: str) -> dict[str, str]:
+        """The guest that holds each card on the node, by the card's address."""
+        return {
+            address: guest_of(pod)
+            for pod in self.launchers_on(node)
+            for value in self.environments.get(full_name(pod), {}).values()
+            for address in filter(None, value.split(","))
+        }
+
+    def waiting_for(self, resource: str) -> list[str]:
+        """A guest's name for each unit that it is about to take, on whichever node."""
+        placed = {
+            guest_of(pod) for pod in self.launchers if is_live(pod) and dig(pod, "spec", "nodeName")
+        }
+        wanting = {
+            full_name(vm): dig(vm, "spec", "template", "spec", default={})
+            for vm in self.vms
+            if _is_meant_to_run(vm)
+        }
+        wanting |= {full_name(vmi): vmi["spec"] for vmi in self.vmis if is_live(vmi)}
+        return [
+            name
+            for name, spec in wanting.items()
+            for asked in devices_asked(spec)
+            if asked == resource and name not in placed
+        ]
+
+
+def _is_meant_to_run(vm: Object) -> bool:
+    if dig(vm, "status", "stateChangeRequests") or dig(vm, "spec", "running"):
+        return True
+    strategy = dig(vm, "spec", "runStrategy")
+    is_stopped = dig(vm, "status", "printableStatus") == "Stopped"
+    return bool(strategy == "Always" or (strategy == "RerunOnFailure" and not is_stopped))

@@ -1,0 +1,103 @@
+"""Reads the cluster for the checks, with all its requests in flight together."""
+
+from dataclasses import replace
+from typing import Any
+
+from pyinfra_kubevirt import proofs
+from pyinfra_kubevirt.cluster_state import ClusterState, devices_held, full_name
+from pyinfra_kubevirt.kube.client import Client, concurrently
+from pyinfra_kubevirt.kube.errors import ApiError
+from pyinfra_kubevirt.manifests import metallb
+from pyinfra_kubevirt.objects import Object, dig
+
+_CDI = "cdi.kubevirt.io/v1beta1"
+_STACK = ("kube-system", "local-path-storage", "kubevirt", "cdi", "minio", metallb.NAMESPACE)
+
+# The field of ClusterState, then the arguments of Client.list.
+_Source = tuple[str, str, str, str | None, str]
+_GUESTS: list[_Source] = [
+    ("nodes", "v1", "Node", None, ""),
+    ("kubevirt", "kubevirt.io/v1", "KubeVirt", None, ""),
+    ("vms", "kubevirt.io/v1", "VirtualMachine", None, ""),
+    ("vmis", "kubevirt.io/v1", "VirtualMachineInstance", None, ""),
+    ("launchers", "v1", "Pod", None, "kubevirt.io=virt-launcher"),
+    ("proofs", "v1", "ConfigMap", proofs.NAMESPACE, ""),
+]
+_REST: list[_Source] = [
+    ("cdi", _CDI, "CDI", None, ""),
+    ("workloads", "apps/v1", "Deployment", None, ""),
+    ("workloads", "apps/v1", "DaemonSet", None, ""),
+    ("storage_classes", "storage.k8s.io/v1", "StorageClass", None, ""),
+    ("storage_profiles", _CDI, "StorageProfile", None, ""),
+    ("data_volumes", _CDI, "DataVolume", None, ""),
+    ("claims", "v1", "PersistentVolumeClaim", None, ""),
+    ("services", "v1", "Service", None, ""),
+    ("pools", metallb.API, "IPAddressPool", None, ""),
+    ("advertisements", metallb.API, "L2Advertisement", None, ""),
+    ("advertisements", metallb.API, "BGPAdvertisement", None, ""),
+    ("speakers", "v1", "Pod", metallb.NAMESPACE, ""),
+]
+
+
+def survey(client: Client, node: str | None = None) -> ClusterState:
+    """Everything. Launchers are asked for their cards only on `node`, if one is given."""
+    state = _read(client, _GUESTS + _REST)
+    state = replace(
+        state,
+        workloads=tuple(
+            each for each in state.workloads if each["metadata"]["namespace"] in _STACK
+        ),
+        speakers=tuple(pod for pod in state.speakers if "speaker" in pod["metadata"]["name"]),
+    )
+    return with_environments(client, state, node)
+
+
+def survey_guests(client: Client) -> ClusterState:
+    """Only what tells who holds or wants a card."""
+    return _read(client, _GUESTS)
+
+
+def with_environments(client: Client, state: ClusterState, node: str | None) -> ClusterState:
+    def attempt(pod: Object) -> dict[str, str] | None:
+        try:
+            return pci_environment(client, pod)
+        except ApiError:
+            return None
+
+    pods = [
+        pod
+        for pod in state.launchers
+        if dig(pod, "status", "phase") == "Running"
+        and node in (None, dig(pod, "spec", "nodeName"))
+        and _holds_a_card(pod)
+    ]
+    found = zip(pods, concurrently(attempt, pods), strict=True)
+    return replace(state, environments={full_name(p): env for p, env in found if env is not None})
+
+
+def pci_environment(client: Client, launcher: Object) -> dict[str, str]:
+    """The kubelet injects these variables, so they are not in the pod's spec."""
+    metadata = launcher["metadata"]
+    lines = client.exec(metadata["namespace"], metadata["name"], "compute", ["env"]).splitlines()
+    pairs = (line.partition("=") for line in lines)
+    return {key: value for key, _, value in pairs if "PCI_RESOURCE_" in key}
+
+
+def _holds_a_card(pod: Object) -> bool:
+    return any(
+        "/" in resource and not resource.startswith("devices.kubevirt.io/")
+        for container in pod["spec"]["containers"]
+        for resource in dig(container, "resources", "limits", default={})
+        if devices_held(pod, resource)
+    )
+
+
+def _read(client: Client, sources: list[_Source]) -> ClusterState:
+    fields: dict[str, Any] = {}
+    answers = concurrently(lambda source: client.list(*source[1:]), sources)
+    for (name, *_), objects in zip(sources, answers, strict=True):
+        if name in ("kubevirt", "cdi"):
+            fields[name] = next(iter(objects), None)
+        else:
+            fields[name] = (*fields.get(name, ()), *objects)
+    return ClusterState(**fields)

@@ -1,0 +1,39 @@
+"""What our own objects share."""
+
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.objects import Object, Ref, dig
+
+MANAGED = {"app.kubernetes.io/managed-by": "pyinfra-kubevirt"}
+HOSTNAME = "kubernetes.io/hostname"
+
+
+def is_ours(obj: Object) -> bool:
+    return bool(MANAGED.items() <= dig(obj, "metadata", "labels", default={}).items())
+
+
+def namespace(name: str) -> Object:
+    return Ref("v1", "Namespace", name).stub(metadata={"labels": MANAGED})
+
+
+def on_node(node: str) -> Object:
+    """Affinity for one node, by its name: its hostname label may say something else."""
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    return {"nodeAffinity": required}
+
+
+def first_container(workload: Object) -> Object:
+    container: Object = workload["spec"]["template"]["spec"]["containers"][0]
+    return container
+
+
+def named(objects: list[Object], kind: str, name: str) -> Object:
+    """The object of an upstream bundle that we adjust."""
+    for obj in objects:
+        if (obj["kind"], obj["metadata"]["name"]) == (kind, name):
+            return obj
+    raise Refusal.of(
+        "manifest-invalid",
+        f"the downloaded manifest has no {kind} named {name}",
+        "Use a version of that component that this release knows, or check the mirror.",
+    )

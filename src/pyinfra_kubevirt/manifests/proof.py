@@ -1,0 +1,52 @@
+"""The disposable guest that asks for a card, and the script with which it reports on it."""
+
+from collections.abc import Iterable
+from importlib.resources import files
+
+from pyinfra_kubevirt.manifests.common import MANAGED, on_node
+from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.proofs import NAMESPACE, NODE_LABEL, short_name
+from pyinfra_kubevirt.settings import Settings
+
+
+def guest_script(pci_id: str, bars: Iterable[int], nonce: str) -> str:
+    """`bars` are the memory BARs that the host sees: a guest kernel may hide one it cannot place."""
+    body = files(__package__).joinpath("proof.sh").read_text()
+    code = [line for line in body.splitlines() if not line.lstrip().startswith("#")]
+    given = f"id={pci_id} bars='{' '.join(map(str, bars))}' nonce={nonce}"
+    return "\n".join(["#!/bin/sh", given, *code, ""])
+
+
+def instance(settings: Settings, node: str, number: int, resource: str, script: str) -> Object:
+    image = settings.gpu_proof_image
+    image = image or f"quay.io/kubevirt/cirros-container-disk-demo:{settings.kubevirt_version}"
+    disks = [{"name": name, "disk": {"bus": "virtio"}} for name in ("system", "script")]
+    domain: Object = {
+        "memory": {"guest": "512Mi"},
+        "firmware": {"bootloader": {"efi": {"secureBoot": False}}},
+        "devices": {
+            "gpus": [{"name": "gpu", "deviceName": resource}],
+            "disks": disks,
+            "logSerialConsole": True,
+            "autoattachGraphicsDevice": False,
+            "interfaces": [{"name": "default", "masquerade": {}}],
+        },
+    }
+    if not settings.allow_emulation:
+        # EFI sizes its window for large BARs from the CPU's real address width.
+        domain["cpu"] = {"model": "host-passthrough"}
+    name = f"proof-{short_name(node)}-{number}"
+    return Ref("kubevirt.io/v1", "VirtualMachineInstance", name, NAMESPACE).stub(
+        metadata={"labels": {**MANAGED, NODE_LABEL: short_name(node)}},
+        spec={
+            "affinity": on_node(node),
+            "terminationGracePeriodSeconds": 0,
+            "evictionStrategy": "None",
+            "domain": domain,
+            "networks": [{"name": "default", "pod": {}}],
+            "volumes": [
+                {"name": "system", "containerDisk": {"image": image}},
+                {"name": "script", "cloudInitNoCloud": {"userData": script}},
+            ],
+        },
+    )
