@@ -90,10 +90,21 @@ def write(session: Session, wanted: Wanted) -> None:
         _run(session, [*keeping, _save(record), *writing], doing=f"writing {', '.join(changes)}")
 
 
-def original_of(session: Session, path: str) -> File | None:
-    """What a file that we wrote was before. Pass it to `write` to withdraw ours."""
-    original = read_record(session).files[path].original
-    return current(session, original) if original else None
+def withdrawn(session: Session, path: str) -> Wanted:
+    """What to `write` so that a file we no longer want is as it was before we came."""
+    record, file = read_record(session), current(session, path)
+    if not (file and record.wrote(path) and record.files[path].sha256 == file.sha256):
+        return {}
+    original = record.files[path].original
+    restored = current(session, original) if original else None
+    return {path: restored}
+
+
+def create_by(session: Session, script: str, path: str, sha256: str | None) -> None:
+    """Record a file, then run the script that makes it. It must overwrite nothing but our own."""
+    record = read_record(session)
+    record.note_file(path, exists=False, sha256=sha256)
+    _run(session, [_save(record), script], doing=f"writing {path}")
 
 
 def install(session: Session, source: Path, destination: str, mode: int = 0o755) -> None:
@@ -157,4 +168,4 @@ def _run(session: Session, steps: list[str], *, doing: str) -> None:
     try:
         session.shell.run("\n".join([_FUNCTIONS, *steps]), doing=doing, secret=True)
     finally:
-        session.forget()
+        session.forget(HostFiles)

@@ -60,3 +60,13 @@ def quantity(text: str | int) -> int:
     return int(
         number * 2 ** _BINARY[suffix] if suffix in _BINARY else number.scaleb(_DECIMAL[suffix])
     )
+
+
+def merged(base: Object, over: Object) -> Object:
+    """`over` on top of `base`. Mappings merge at every depth; anything else is replaced."""
+    return base | {
+        key: merged(base[key], value)
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+        else value
+        for key, value in over.items()
+    }

@@ -7,6 +7,7 @@ from hashlib import sha256
 from typing import Self
 
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_BOOTSTRAP_TOKEN = re.compile(r"\b[a-z0-9]{6}\.[a-z0-9]{16}\b")
 _SECRET_VALUE = re.compile(
     r"(\b(?:\w*password|pass|\w*token|\w*secret|auth|authorization|certificateKey)\"?\s*[=:]\s*)\S.*",
     re.IGNORECASE,
@@ -40,8 +41,13 @@ def diff(path: str, old: File | None, new: File | None) -> str:
     return "\n".join([*lines, *map(masked, body)])
 
 
-def masked(line: str) -> str:
-    return _SECRET_VALUE.sub(r"\1***", _URL_CREDENTIALS.sub("***@", line))
+def masked(text: str) -> str:
+    return _SECRET_VALUE.sub(r"\1***", without_tokens(text))
+
+
+def without_tokens(text: str) -> str:
+    """Mask what is a secret by its shape: a URL's password, and a bootstrap token."""
+    return _BOOTSTRAP_TOKEN.sub("***", _URL_CREDENTIALS.sub("***@", text))
 
 
 def _lines(file: File | None) -> list[str]:

@@ -47,12 +47,7 @@ class InitramfsEntry(_Entry):
     """What a listing of the image showed. It counts only while the file's stamp is the same."""
 
     stamp: str
-    binding: str | None
-
-
-class AwaitedBoot(_Entry):
-    prepared_in: str
-    configuration: str
+    binding: str
 
 
 class Record(_Entry):
@@ -65,8 +60,8 @@ class Record(_Entry):
     swap: SwapEntry = SwapEntry()
     cluster: ClusterEntry | None = None
     initramfs: dict[str, InitramfsEntry] = {}
-    awaited_boot: AwaitedBoot | None = None
-    stopped_guests: list[str] = []
+    prepared_in_boot: str | None = None
+    """The boot in which a reboot fell due. If it is still due in another, rebooting is no help."""
 
     @classmethod
     def parse(cls, text: str | bytes | None) -> Self:

@@ -1,0 +1,19 @@
+"""Stage 00: the IOMMU, and the cards on vfio-pci."""
+
+from pyinfra_kubevirt.operations import _binding, _boot, _fitness, _reboot
+from pyinfra_kubevirt.runtime import run_as_file, stage
+from pyinfra_kubevirt.settings import Settings
+
+
+@stage("00 Host")
+def host(settings: Settings) -> None:
+    """Stage 00: every function of the chosen cards is on vfio-pci, now and at each boot."""
+    _fitness.for_binding(name="The host has nothing that we cannot mend")
+    _boot.iommu_options(name="The kernel boots with the IOMMU on")
+    _boot.binding(name="The initramfs binds the cards")
+    _binding.without_reboot(name="Functions with no driver are bound at once")
+    _reboot.if_owed(name="No reboot is owed")
+    _binding.confirmed(name="The cards are on vfio-pci")
+
+
+run_as_file(__name__, host)

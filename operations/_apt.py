@@ -1,0 +1,101 @@
+"""apt and dpkg, run so that a busy lock is waited for and an interrupted install is finished."""
+
+import time
+from collections.abc import Sequence
+from shlex import join
+
+from pyinfra_kubevirt.facts.kubeadm import NodeSetup
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.hostplan import packages, paths
+from pyinfra_kubevirt.hostplan.files import masked
+from pyinfra_kubevirt.hostplan.record import PackageEntry
+from pyinfra_kubevirt.operations import _files
+from pyinfra_kubevirt.operations._node import node_state
+from pyinfra_kubevirt.runtime import Session
+from pyinfra_kubevirt.runtime.shell import Result
+
+# needrestart would restart the user's services behind our back.
+_QUIET = "export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1\n"
+_INSTALL = (
+    "apt-get install -yq --no-install-recommends --no-remove -o Dpkg::Use-Pty=0 "
+    "-o Dpkg::Options::=--force-confdef -o Dpkg::Options::=--force-confold"
+)
+_RETRY_SECONDS = 2
+
+
+def refresh_lists(session: Session) -> None:
+    """A broken repository of the user's does not stop us: the install shows if it matters."""
+    _attempt(session, "apt-get update -q", "updating apt's lists")
+
+
+def refresh_kubernetes_list(session: Session) -> None:
+    doing = "reading the Kubernetes repository"
+    result = _attempt(
+        session,
+        f"apt-get update -q -o Dir::Etc::SourceList={paths.APT_SOURCE} -o Dir::Etc::SourceParts=- "
+        "-o APT::Get::List-Cleanup=0 -o APT::Update::Error-Mode=any",
+        doing,
+    )
+    if not result.ok and any(sign in result.stderr for sign in ("EXPKEYSIG", "Expired on")):
+        raise Refusal.of(
+            "apt-key-expired",
+            f"the repository offers only an expired copy of its key:\n{masked(result.tail)}",
+            "Check the host's clock. Else choose a kubernetes_version whose repository is still "
+            "maintained, or a mirror with its own kubernetes_apt_key_fingerprint.",
+        )
+    _require(session, result, doing)
+
+
+def install(session: Session, wanted: Sequence[str], *options: str) -> None:
+    """Record every package that apt is about to touch, then install."""
+    if node_state(session).dpkg_was_interrupted:
+        # This fails where a package was half unpacked, which --fix-broken then mends.
+        _attempt(session, "dpkg --configure -a --force-confold", "finishing an interrupted dpkg")
+    command = f"{_INSTALL} {join([*options, *wanted])}"
+    doing = f"installing {', '.join(wanted)}"
+    simulation = _attempt(session, f"{command} --simulate", doing)
+    if "--fix-broken" in simulation.stderr:
+        run(session, f"{_INSTALL} --fix-broken", "mending an interrupted install")
+        simulation = _attempt(session, f"{command} --simulate", doing)
+    _require(session, simulation, doing)
+    note_packages(session, packages.to_be_installed(simulation.stdout))
+    run(session, command, doing)
+    session.forget(NodeSetup)
+
+
+def note_packages(session: Session, versions_before: dict[str, str | None]) -> None:
+    installed = node_state(session).packages
+    with _files.recording(session) as record:
+        for name, version in versions_before.items():
+            is_held = name in installed and installed[name].is_held
+            record.packages.setdefault(
+                name, PackageEntry(version_before=version, held_before=is_held)
+            )
+
+
+def run(session: Session, command: str, doing: str) -> str:
+    return _require(session, _attempt(session, command, doing), doing)
+
+
+def _require(session: Session, result: Result, doing: str) -> str:
+    if not result.ok:
+        raise session.shell.failure(doing, masked(result.tail))
+    return result.stdout
+
+
+def _attempt(session: Session, command: str, doing: str) -> Result:
+    # apt's own DPkg::Lock::Timeout covers neither its lists nor dpkg, and waits in silence.
+    deadline = time.monotonic() + session.settings.wait_timeout
+    session.progress(doing)
+    while True:
+        result = session.shell.attempt(_QUIET + _files.logged(command))
+        if result.ok or not (holder := packages.lock_holder(result.stderr)):
+            return result
+        if time.monotonic() > deadline:
+            raise Refusal.of(
+                "apt-locked",
+                f"waited {session.settings.wait_timeout} s for apt's lock: {holder}",
+                "Let that process finish, then run again. Do not delete the lock file.",
+            )
+        session.progress(f"{doing}: waiting for apt's lock ({holder})")
+        time.sleep(_RETRY_SECONDS)

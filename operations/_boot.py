@@ -1,0 +1,205 @@
+"""Prepares the next boot: the IOMMU's options in GRUB, and the binding in the initramfs."""
+
+from collections.abc import Iterator
+from hashlib import sha256
+from shlex import quote
+
+from pyinfra_kubevirt.checks.host import MENDED_BY_HOST_STAGE
+from pyinfra_kubevirt.facts.boot import BootSetup, InitramfsBinding
+from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.hardware.cards import functions_of
+from pyinfra_kubevirt.hostplan import boot, grub, paths
+from pyinfra_kubevirt.hostplan.grub import BootEntry
+from pyinfra_kubevirt.hostplan.record import InitramfsEntry
+from pyinfra_kubevirt.operations import _files
+from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.templates import render
+
+_NO_REBOOT = "The host was not rebooted, and boots as it did before."
+
+
+def obstacles(session: Session) -> Iterator[Finding]:
+    """What the steps below would refuse."""
+    setup = session.fact(BootSetup)
+    yield from boot.never_bound(session.host_state, functions_of(session.cards))
+    if _grub_is_owed(session) and not setup.has_grub:
+        options = " ".join(boot.iommu_options(session.host_state))
+        yield Finding(
+            "bootloader-unsupported",
+            f"the IOMMU needs other kernel options, and there is no GRUB with {paths.GRUB_CONFIG}",
+            f"In your boot loader, remove any iommu=off{options and ' and add '}{options}. "
+            "Then reboot and run again.",
+        )
+    if _initramfs_is_owed(session):
+        yield from boot.cannot_rebuild(setup, _next_boot(session))
+
+
+def is_prepared(session: Session) -> bool:
+    return not (_grub_is_owed(session) or _initramfs_is_owed(session))
+
+
+@step
+def iommu_options(session: Session) -> Steps:
+    if not _grub_is_owed(session):
+        return
+    state, wanted = session.host_state, _grub_files(session)
+    dropped = grub.turning_iommu_off(_next_boot(session).options)
+    edits = [f"with {option}" for option in boot.iommu_options(state)]
+    edits += [f"without {option}" for option in dropped]
+    session.plan("iommu-off", "iommu-not-persistent")
+    yield Change(
+        f"update GRUB to boot {', '.join(edits) or 'as before'}", _files.diffs(session, wanted)
+    )
+    _note_change(session)
+    _files.write(session, wanted)
+    # update-grub writes over the old file in place, and does not check for our options.
+    staged = f"{paths.GRUB_CONFIG}.pyinfra-kubevirt"
+    try:
+        result = session.shell.attempt(_files.logged(f"grub-mkconfig -o {staged}"))
+        if not result.ok:
+            raise _grub_failed(f"grub-mkconfig failed:\n{result.tail}")
+        config = session.shell.read(f"cat {staged}", doing="reading GRUB's new menu", secret=True)
+        entry = grub.next_boot(config, session.fact(BootSetup).grub_environment)
+        if entry is None or not boot.boots_with_iommu(state, entry.options):
+            booted = " ".join(entry.options) if entry else "no Linux kernel"
+            raise _grub_failed(
+                f"despite {paths.GRUB_DROP_IN}, GRUB's default entry would boot with: {booted}\n"
+                "A later file in that folder, or a custom entry, overrides it."
+            )
+        _files.promote(session, staged, paths.GRUB_CONFIG)
+    finally:
+        session.shell.attempt(f"rm -f {staged} {staged}.new")
+
+
+@step
+def binding(session: Session) -> Steps:
+    if not _initramfs_is_owed(session):
+        return
+    entry, wanted = _next_boot(session), _binding_files(session)
+    if findings := list(boot.cannot_rebuild(session.fact(BootSetup), entry)):
+        raise Refusal(*findings)
+    session.plan(*MENDED_BY_HOST_STAGE)
+    yield Change(
+        f"bind {', '.join(_bound_at_boot(session)) or 'nothing'} to vfio-pci at boot: rebuild "
+        f"{entry.initramfs}, keeping {entry.initramfs}.previous",
+        _files.diffs(session, wanted),
+    )
+    _note_change(session)
+    _files.write(session, wanted)
+    _keep_previous(session, entry.initramfs)
+    session.progress(f"rebuilding {entry.initramfs}")
+    _rebuild(session, entry)
+    with _files.recording(session) as record:
+        record.initramfs = listed_initramfs(session)
+
+
+def listed_initramfs(session: Session) -> dict[str, InitramfsEntry]:
+    """What the next boot's image holds. Listing takes seconds, so the record keeps the result."""
+    path = _next_boot(session).initramfs
+    image = session.fact(BootSetup).images.get(path)
+    if image is None or not (_bound_at_boot(session) or _files.read_record(session).initramfs):
+        return {}
+    known = _files.read_record(session).initramfs.get(path)
+    if known is None or known.stamp != image.stamp:
+        known = InitramfsEntry(stamp=image.stamp, binding=session.fact(InitramfsBinding, path))
+    return {path: known}
+
+
+def _rebuild(session: Session, entry: BootEntry) -> None:
+    """update-initramfs renames a finished image into place, and runs the boot loader's hooks."""
+    image, fallback = quote(entry.initramfs), quote(f"{entry.initramfs}.previous")
+    result = session.shell.attempt(
+        _files.logged(f"update-initramfs -u -k {quote(entry.release)}; sync {image} /boot")
+    )
+    session.forget()
+    held = session.fact(InitramfsBinding, entry.initramfs)
+    if result.ok and held == _digest(session):
+        return
+    script = f"rm -f {image}.new"
+    if held == "unreadable":
+        script += f"; ln -f {fallback} {image} || cp -p {fallback} {image}; sync {image} /boot"
+    session.shell.run(script, doing=f"putting back {entry.initramfs}")
+    outcome = "built an image without the binding" if result.ok else "failed"
+    raise Refusal.of(
+        "initramfs-failed",
+        f"update-initramfs {outcome}:\n{result.tail}",
+        f"{_NO_REBOOT} Mend the cause, which may be update_initramfs=no in "
+        "/etc/initramfs-tools/update-initramfs.conf, and run again.",
+    )
+
+
+def _keep_previous(session: Session, path: str) -> None:
+    """An image that has not been through a boot does not displace one that has."""
+    setup, previous = session.fact(BootSetup), f"{path}.previous"
+    if previous in setup.images and setup.images[path].modified_at >= setup.booted_at:
+        return
+    record = _files.read_record(session)
+    outdated = [
+        other
+        for other in setup.images
+        if record.wrote(other) and other.removesuffix(".previous") not in setup.images
+    ]
+    # A second name costs no space until the image is replaced. FAT has no links.
+    script = f"""image={quote(path)} staged={quote(f"{previous}~")}
+trap 'rm -f "$staged"' EXIT
+rm -f "$staged" {" ".join(map(quote, outdated))}
+ln "$image" "$staged" 2>/dev/null || cp -p "$image" "$staged"
+sync "$staged"
+[ "$image" -ef {quote(previous)} ] || mv -fT "$staged" {quote(previous)}"""
+    _files.create_by(session, script, previous, None)
+
+
+def _note_change(session: Session) -> None:
+    with _files.recording(session) as record:
+        boot.note_functions(record, session.host_state, functions_of(session.cards))
+        record.prepared_in_boot = None
+
+
+def _next_boot(session: Session) -> BootEntry:
+    return session.fact(BootSetup).next_boot(session.host_state)
+
+
+def _grub_files(session: Session) -> _files.Wanted:
+    options = boot.iommu_options(session.host_state)
+    return {paths.GRUB_DROP_IN: render("grub.cfg", options=options)}
+
+
+def _grub_is_owed(session: Session) -> bool:
+    # Once ours, the file stays: it may be the reason that the IOMMU is on.
+    if _files.read_record(session).wrote(paths.GRUB_DROP_IN) and _files.differing(
+        session, _grub_files(session)
+    ):
+        return True
+    options = _next_boot(session).options
+    return bool(session.cards) and not boot.boots_with_iommu(session.host_state, options)
+
+
+def _bound_at_boot(session: Session) -> dict[str, str]:
+    chosen = functions_of(session.cards)
+    return boot.bound_at_boot(session.host_state, chosen, _files.read_record(session))
+
+
+def _binding_files(session: Session) -> _files.Wanted:
+    if not (functions := _bound_at_boot(session)):
+        return {paths.UDEV_RULE: None, paths.INITRAMFS_HOOK: None}
+    return {
+        paths.UDEV_RULE: render("vfio.rules", functions=functions),
+        paths.INITRAMFS_HOOK: render("initramfs-hook", 0o755),
+    }
+
+
+def _digest(session: Session) -> str:
+    """As the hook computes it."""
+    content = b"".join(file.content for file in _binding_files(session).values() if file)
+    return sha256(content).hexdigest() if content else ""
+
+
+def _initramfs_is_owed(session: Session) -> bool:
+    if _files.differing(session, _binding_files(session)):
+        return True
+    held = next((entry.binding for entry in listed_initramfs(session).values()), "")
+    return held != _digest(session)
+
+
+def _grub_failed(problem: str) -> Refusal:
+    return Refusal.of("grub-failed", problem, f"{_NO_REBOOT} Mend the cause and run again.")

@@ -1,0 +1,93 @@
+"""containerd, configured for Kubernetes and running that configuration."""
+
+from collections.abc import Iterator
+from shlex import quote
+
+from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.hostplan import containerd, paths
+from pyinfra_kubevirt.hostplan.files import File, masked
+from pyinfra_kubevirt.operations import _files
+from pyinfra_kubevirt.operations._node import node_state, note_service
+from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.templates import render
+
+
+def missing_consent(session: Session) -> Iterator[Finding]:
+    users = node_state(session).containerd.other_users
+    is_owed = _files.differing(session, _wanted(session)) or _needs_restart(session)
+    if users and is_owed and not session.settings.allow_containerd_reconfigure:
+        yield Finding(
+            "containerd-shared",
+            f"containerd must be reconfigured and restarted, but others use it: {', '.join(users)}",
+            "Set allow_containerd_reconfigure=True. Your own keys in its configuration are kept, "
+            "and running containers survive the restart.",
+        )
+
+
+@step
+def configured(session: Session) -> Steps:
+    session.judge(missing_consent(session))
+    wanted = _wanted(session)
+    changes = _files.differing(session, wanted)
+    # The mirror's file is read at each pull.
+    restart = paths.CONTAINERD_CONFIG in changes or _needs_restart(session)
+    actions = [f"write {path}" if file else f"remove {path}" for path, file in changes.items()]
+    actions += ["restart containerd"] * restart
+    actions += ["start it at boot"] * (not node_state(session).service("containerd").is_enabled)
+    if not actions:
+        return
+    session.plan("cgroup-driver-mismatch", "block-volumes-root-only")
+    yield Change(", ".join(actions), _files.diffs(session, wanted))
+    if restart and (config := wanted[paths.CONTAINERD_CONFIG]):
+        _try_out(session, config)
+    note_service(session, "containerd")
+    _files.write(session, wanted)
+    script = "systemctl enable --quiet containerd"
+    if restart:
+        # The touch: a file dated in the future would make the restart look owed for ever.
+        script += f"""
+touch {paths.CONTAINERD_CONFIG}
+systemctl restart containerd || {{ journalctl -u containerd -n 10 -o cat >&2; exit 1; }}"""
+    session.shell.run(script, doing="starting containerd")
+
+
+def _wanted(session: Session) -> _files.Wanted:
+    existing = _files.current(session, paths.CONTAINERD_CONFIG)
+    wanted: dict[str, File | None] = {
+        paths.CONTAINERD_CONFIG: containerd.configuration(existing, session.settings)
+    }
+    if mirror := (session.settings.registry_mirror or "").rstrip("/"):
+        wanted[paths.REGISTRY_MIRROR] = render(
+            "hosts.toml",
+            0o600 if "@" in mirror else 0o644,
+            url=mirror,
+            names_the_api="/v2/" in mirror,
+        )
+    else:
+        wanted |= _files.withdrawn(session, paths.REGISTRY_MIRROR)
+    return wanted
+
+
+def _needs_restart(session: Session) -> bool:
+    state = node_state(session)
+    return not (state.service("containerd").is_active and state.containerd.runs_its_configuration)
+
+
+def _try_out(session: Session, config: File) -> None:
+    """Have containerd itself read the new file, beside the old one so that imports resolve."""
+    result = session.shell.attempt(
+        f"""mkdir -p /etc/containerd; trial=/etc/containerd/.trial~; trap 'rm -f $trial' EXIT
+(umask 077; printf %s {quote(config.text)} >$trial) && containerd --config $trial config dump""",
+        secret=True,
+    )
+    if not result.ok:
+        problem = f"containerd rejects it: {masked(result.stderr)}"
+    elif not containerd.uses_systemd_cgroups(result.stdout):
+        problem = "a file that it imports turns SystemdCgroup off again"
+    else:
+        return
+    raise Refusal.of(
+        "containerd-config-unusable",
+        f"{paths.CONTAINERD_CONFIG} was left as it is, because with our keys added {problem}",
+        "Correct the file and those that it imports; or move it away, and we write a new one.",
+    )

@@ -1,0 +1,32 @@
+"""The first operation of stages 00 and 02: all that they would refuse, before any change."""
+
+from pyinfra_kubevirt.checks import host as checks
+from pyinfra_kubevirt.checks.machine import node_address_is_fixed
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.operations import _boot, _control_plane, _files, _reboot
+from pyinfra_kubevirt.runtime import Session, check
+
+
+@check
+def for_binding(session: Session) -> None:
+    state, settings = session.host_state, session.settings
+    _files.read_record(session)
+    # Warnings are preflight's to give: they may no longer hold after the reboot.
+    errors = [
+        finding
+        for finding in checks.run(checks.PREFLIGHT, state, settings)
+        if finding.is_error and finding.code not in checks.MENDED_BY_HOST_STAGE
+    ]
+    # A reboot would be wasted on a host where stage 02 then stops.
+    session.judge([*errors, *_control_plane.obstacles(session)])
+    if refused := list(_boot.obstacles(session)):
+        raise Refusal(*refused)
+    session.judge(_reboot.warnings(session))
+
+
+@check
+def for_kubernetes(session: Session) -> None:
+    _files.read_record(session)
+    wanted = (*checks.INSTALLABLE, node_address_is_fixed)
+    findings = checks.run(wanted, session.host_state, session.settings)
+    session.judge([*findings, *_control_plane.obstacles(session)])

@@ -1,0 +1,72 @@
+"""Swap, modules and sysctls as the kubelet needs them, now and after a reboot."""
+
+from shlex import join
+
+from pyinfra_kubevirt.facts.kubeadm import NodeSetup
+from pyinfra_kubevirt.hostplan import node, paths
+from pyinfra_kubevirt.hostplan.files import File
+from pyinfra_kubevirt.hostplan.kubeadm import tolerates_swap
+from pyinfra_kubevirt.hostplan.node import NodeState
+from pyinfra_kubevirt.hostplan.packages import repository_url
+from pyinfra_kubevirt.operations import _files
+from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.templates import render
+
+
+def node_state(session: Session) -> NodeState:
+    return session.fact(NodeSetup, repository_url(session.settings), session.shell.user)
+
+
+def note_service(session: Session, name: str) -> None:
+    is_enabled = node_state(session).service(name).is_enabled
+    with _files.recording(session) as record:
+        record.enabled_before.setdefault(name, is_enabled)
+
+
+@step
+def swap_off(session: Session) -> Steps:
+    if tolerates_swap(session.settings):
+        return
+    active = node_state(session).swaps
+    wanted = {
+        paths.SWAP_DROP_IN: render("swap.conf"),
+        paths.KUBELET_DROP_IN: render("kubelet.conf"),
+    }
+    if fstab := _files.current(session, paths.FSTAB):
+        wanted[paths.FSTAB] = File.of(node.without_swap(fstab.text), fstab.mode)
+    if not (active or _files.differing(session, wanted)):
+        return
+    session.plan("swap-on", "swap-returns")
+    now = f"turn off swap on {', '.join(active)} and " if active else ""
+    yield Change(f"{now}keep swap off at boot", _files.diffs(session, wanted))
+    with _files.recording(session) as record:
+        lines = node.swap_lines(fstab.content.decode(errors="replace")) if fstab else []
+        record.swap.fstab_lines = list(dict.fromkeys([*record.swap.fstab_lines, *lines]))
+        record.swap.active_before = list(dict.fromkeys([*record.swap.active_before, *active]))
+    _files.write(session, wanted)
+    session.shell.run("systemctl daemon-reload; swapoff --all", doing="turning swap off")
+
+
+@step
+def kernel_settings(session: Session) -> Steps:
+    state = node_state(session)
+    sysctls = node.sysctls(state.sysctls)
+    wanted = {
+        paths.MODULES: render("modules.conf", modules=node.MODULES),
+        paths.SYSCTLS: render("sysctl.conf", sysctls=sysctls),
+    }
+    unloaded = [module for module in node.MODULES if module not in state.modules]
+    unset = [f"{key}={value}" for key, value in sysctls.items() if state.sysctls.get(key) != value]
+    actions = [f"load {module}" for module in unloaded] + [f"set {each}" for each in unset]
+    actions += [f"write {path}" for path in _files.differing(session, wanted)]
+    if not actions:
+        return
+    session.plan("inotify-low")
+    yield Change(", ".join(actions), _files.diffs(session, wanted))
+    with _files.recording(session) as record:
+        record.sysctls_before = {**state.sysctls, **record.sysctls_before}
+    _files.write(session, wanted)
+    session.shell.run(
+        f"modprobe -a {join(node.MODULES)}; sysctl -qp {paths.SYSCTLS}",
+        doing="loading modules and setting sysctls",
+    )

@@ -1,0 +1,162 @@
+"""The reboot that puts a prepared binding into effect."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import gevent
+
+from pyinfra_kubevirt.checks.host import MENDED_BY_HOST_STAGE
+from pyinfra_kubevirt.facts.boot import BootSetup
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
+from pyinfra_kubevirt.hardware.cards import functions_of
+from pyinfra_kubevirt.hostplan import boot, paths
+from pyinfra_kubevirt.hostplan.kubeadm import Progress
+from pyinfra_kubevirt.operations import _boot, _files
+from pyinfra_kubevirt.operations._node import node_state
+from pyinfra_kubevirt.operations._power import running_guests, shut_down_for_reboot
+from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.runtime.shell import ConnectionLost
+
+_BY_HAND = "reboot the host yourself once this run has prepared it, and run again"
+_BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
+
+
+def reasons(session: Session) -> list[str]:
+    return boot.reasons_to_reboot(session.host_state, functions_of(session.cards))
+
+
+def warnings(session: Session) -> list[Finding]:
+    """Said before any change: why the run will stop short of the reboot."""
+    hindrances = _hindrances(session) if reasons(session) else []
+    return [replace(each, severity=Severity.WARNING) for each in hindrances]
+
+
+@step
+def if_owed(session: Session) -> Steps:
+    if not (because := " and ".join(reasons(session))):
+        return
+    is_prepared, boot_id = _boot.is_prepared(session), session.host_state.boot_id
+    if is_prepared and _files.read_record(session).prepared_in_boot not in (None, boot_id):
+        raise _did_not_help(session, because)
+    hindrances = _hindrances(session)
+    if not session.previewing:
+        if not is_prepared:
+            raise Refusal.of(
+                "boot-unprepared",
+                "GRUB or the initramfs is not as it should be, so the host was not rebooted",
+                "Run stage 00 again.",
+            )
+        with _files.recording(session) as record:
+            record.prepared_in_boot = boot_id
+        if hindrances:
+            pending = Finding(
+                "reboot-pending",
+                f"the next boot is prepared, and the host needs it because {because}",
+                "Run `sudo reboot` on the host, then run this again.",
+            )
+            raise Refusal(pending, *hindrances)
+    session.plan("reboot-pending", *MENDED_BY_HOST_STAGE)
+    if hindrances:
+        yield Change(f"stop here until you reboot the host, because {because}")
+        return
+    guests = _guests(session)
+    first = f"shut down {', '.join(guests)} and " if guests else ""
+    yield Change(f"{first}reboot, because {because}")
+    if guests:
+        shut_down_for_reboot(session)
+    _reboot(session, boot_id)
+    if remaining := reasons(session):
+        raise _did_not_help(session, " and ".join(remaining))
+
+
+def _hindrances(session: Session) -> list[Finding]:
+    waived = session.settings.waived_findings
+    return [*_forbidden(session), *(each for each in _risks(session) if each.code not in waived)]
+
+
+def _forbidden(session: Session) -> Iterator[Finding]:
+    if session.shell.link.is_local:
+        problem = "the host needs a reboot, which would end this very run"
+        yield Finding("reboot-not-allowed", problem, f"Run over SSH, or {_BY_HAND}.")
+    elif not session.settings.allow_reboot:
+        problem = "the host needs a reboot, and allow_reboot is not set"
+        yield Finding("reboot-not-allowed", problem, f"Set allow_reboot=True, or {_BY_HAND}.")
+    if session.settings.allow_guest_shutdown:
+        return
+    guests, processes = _guests(session), session.fact(BootSetup).qemu_processes
+    if processes > len(guests):
+        guests.append(f"{processes - len(guests)} under QEMU that the cluster does not list")
+    if guests:
+        yield Finding(
+            "guests-running",
+            f"the host needs a reboot, and guests run on it: {', '.join(guests)}",
+            f"Set allow_guest_shutdown=True, or {_BY_HAND}.",
+        )
+
+
+def _risks(session: Session) -> Iterator[Finding]:
+    setup = session.fact(BootSetup)
+    locked = ("the root disk",) if session.host_state.root_is_encrypted else setup.locked_disks
+    if locked:
+        yield Finding(
+            "passphrase-needed",
+            f"a reboot would wait at the console for the passphrase of {', '.join(locked)}",
+            f"If it unlocks by itself, add passphrase-needed to waived_findings. Else {_BY_HAND}.",
+        )
+    if setup.has_grub and setup.entry is None:
+        yield Finding(
+            "boot-entry-unknown",
+            f"the default entry in {paths.GRUB_CONFIG} does not start a Linux kernel directly",
+            f"Make this system GRUB's default, or {_BY_HAND}.",
+        )
+
+
+def _guests(session: Session) -> list[str]:
+    """A cluster that is down lists none. Their QEMU processes still count."""
+    state = node_state(session)
+    if state.cluster.progress is Progress.INITIALISED and state.service("kubelet").is_active:
+        return running_guests(session)
+    return []
+
+
+def _reboot(session: Session, boot_id: str) -> None:
+    shell, timeout = session.shell, session.settings.reboot_timeout
+    with suppress(ConnectionLost):
+        shell.run("sync; systemctl reboot", doing="rebooting")
+    deadline = time.monotonic() + timeout
+    while (seen := _boot_id_on_a_new_connection(session)) in (None, boot_id):
+        state = "has not gone down" if seen else "does not answer"
+        if time.monotonic() > deadline:
+            raise Refusal.of(
+                "reboot-timeout",
+                f"{timeout} s after the reboot was ordered, the host {state}",
+                "Look at its console. If it is only slow, run again and raise reboot_timeout. "
+                "To boot it without the binding, see docs/host.md.",
+            )
+        session.progress(f"rebooting: the host {state} yet")
+        time.sleep(1)
+    shell.lock.retake()
+    # sshd can be up while udev is still handing devices to their drivers.
+    shell.attempt("udevadm settle --timeout 60")
+    session.forget()
+    session.forget_cluster()
+
+
+def _boot_id_on_a_new_connection(session: Session) -> str | None:
+    session.shell.link.close()
+    with suppress(Refusal), gevent.Timeout(60, ConnectionLost.to(session.host)):
+        if session.shell.link.try_connect():
+            return session.shell.run(_BOOT_ID).strip()
+    return None
+
+
+def _did_not_help(session: Session, because: str) -> Refusal:
+    return Refusal.of(
+        "reboot-did-not-help",
+        f"the host has rebooted since it was prepared, yet {because}; it is not rebooted again\n"
+        f"It runs {session.host_state.kernel} with: {' '.join(session.host_state.cmdline)}",
+        "Check that it boots by this GRUB, and that no driverctl override or service takes the "
+        "card back; see `journalctl -b -g vfio`. Mend that, reboot by hand and run again.",
+    )
