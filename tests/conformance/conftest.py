@@ -1,0 +1,34 @@
+"""Upstream's real files: from the folder in PYINFRA_KUBEVIRT_UPSTREAM, else downloaded."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from pyinfra_kubevirt import upstream
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.runtime.downloads import fetch
+from pyinfra_kubevirt.settings import Settings
+
+FOLDER = os.environ.get("PYINFRA_KUBEVIRT_UPSTREAM")
+
+
+@pytest.fixture(scope="session")
+def upstream_file():
+    def find(relative_path):
+        if FOLDER:
+            path = Path(FOLDER, relative_path)
+            assert path.is_file(), f"PYINFRA_KUBEVIRT_UPSTREAM has no {relative_path}"
+            return path
+        if relative_path not in upstream.DIGESTS:
+            pytest.skip(f"upstream publishes no {relative_path}; set PYINFRA_KUBEVIRT_UPSTREAM")
+        component, version, _ = relative_path.split("/")
+        settings = Settings(**{f"{component.replace('-', '_')}_version": version})
+        try:
+            return fetch(upstream.manifest(settings, component))
+        except Refusal as refusal:
+            if refusal.findings[0].code != "download-failed":
+                raise
+            pytest.skip(f"{refusal.findings[0].problem}; or set PYINFRA_KUBEVIRT_UPSTREAM")
+
+    return find
