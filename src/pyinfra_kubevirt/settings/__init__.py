@@ -57,8 +57,9 @@ def _bad_value(error: ErrorDetails) -> Finding:
     key = ".".join(str(part) for part in error["loc"])
     reason = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     value = error["input"]
-    # A whole section can hold a secret further in.
-    if _SECRET_KEY.search(key) or isinstance(value, Mapping | list | tuple):
+    # A whole section can hold a secret further in, and a misspelt key can be a secret's.
+    is_section = isinstance(value, Mapping | list | tuple) or re.fullmatch(r"guests[.\d]*", key)
+    if _SECRET_KEY.search(key) or is_section or error["type"] == "extra_forbidden":
         subject = key
     else:
         subject = f"{key} = {re.sub(r'(?<=//)[^/]*@', '***@', repr(value))}"

@@ -1,16 +1,175 @@
 """Settings for guests and their disks."""
 
-from pydantic import Field
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Literal
+from urllib.parse import urlsplit
 
-from pyinfra_kubevirt.settings.values import HostPath, Name, Section
+from pydantic import Field, ValidationInfo, field_validator
+
+from pyinfra_kubevirt.settings import guest_values as values
+from pyinfra_kubevirt.settings.cluster import AddonSettings
+from pyinfra_kubevirt.settings.values import Count, DnsName, Image, Many, Name, Section
+
+_FLAT = "windows_vm_"
+_DEPENDENT = ("image_url", "secure_boot", "timezone", "sysprep")
+_CPUS, _MEMORY, _GRACE = 4, "8Gi", 3600
 
 
-class GuestSettings(Section):
+def _check_against_earlier(field: str, value: Any, earlier: Mapping[str, Any]) -> None:
+    """Rules across fields. Checked field by field, so that all faults are reported together."""
+    is_linux = earlier.get("os") == "linux"
+    if field == "image_url" and value and earlier.get("image_remote_path"):
+        raise ValueError("expected either a URL or a path on the host, not both")
+    if field == "secure_boot" and value and earlier.get("firmware") == "bios":
+        raise ValueError("Secure Boot needs the firmware to be efi")
+    if field == "timezone" and is_linux and value != "UTC":
+        raise ValueError("Linux keeps its clock in UTC; set its zone through cloud_init")
+    if field == "sysprep" and value and is_linux:
+        raise ValueError("an answer file is for Windows; give Linux cloud_init")
+
+
+def _check_exposure(expose: str, ranges: tuple[str, ...], earlier: Mapping[str, Any]) -> None:
+    lacks_pool = earlier.get("metallb_addresses") == ()
+    if expose == "load-balancer" and lacks_pool:
+        raise ValueError("a load balancer needs a pool: set metallb_addresses")
+    if ranges and (expose == "node-port" or (expose == "auto" and lacks_pool)):
+        raise ValueError(
+            "source ranges do nothing on a NodePort: set metallb_addresses and use a load "
+            "balancer, or drop the ranges and filter in your own firewall"
+        )
+
+
+class Guest(Section):
+    """One virtual machine: an entry of `guests`, or the `windows_vm_*` keys taken together."""
+
+    name: values.GuestName
+    os: Literal["windows", "linux"] = Field("windows", description="Chooses the defaults.")
+    image_remote_path: values.ImagePath = None
+    image_url: values.ImageUrl = Field(default=None, validate_default=True)
+    image_sha256: values.ImageSha256 = None
+    installer: values.Installer = None
+    cpus: values.Cpus = _CPUS
+    memory: values.Memory = _MEMORY
+    disk_size: values.DiskSize = None
+    gpus: values.Gpus = 1
+    firmware: values.Firmware = "efi"
+    secure_boot: values.SecureBoot = None
+    virtio: values.Virtio = None
+    hide_kvm: values.HideKvm = False
+    timezone: values.Timezone = "UTC"
+    shutdown_grace: values.ShutdownGrace = _GRACE
+    source_ranges: values.SourceRanges = ()
+    expose: values.Expose = "auto"
+    sysprep: values.Sysprep = None
+    cloud_init: values.CloudInit = None
+
+    @field_validator(*_DEPENDENT)
+    @classmethod
+    def _consistent(cls, value: Any, info: ValidationInfo) -> Any:
+        _check_against_earlier(info.field_name or "", value, info.data)
+        if info.field_name == "image_url" and not (value or info.data.get("image_remote_path", 1)):
+            raise ValueError("expected image_remote_path or image_url")
+        return value
+
+    @property
+    def is_windows(self) -> bool:
+        return self.os == "windows"
+
+    @property
+    def image(self) -> str:
+        """Where the image is, fit to be shown: a URL's query may be a signature."""
+        return self.image_remote_path or (self.image_url or "").partition("?")[0]
+
+    @property
+    def is_installed_from_cd(self) -> bool:
+        path = self.image_remote_path or urlsplit(self.image).path
+        return path.lower().endswith(".iso") if self.installer is None else self.installer
+
+
+class GuestSettings(AddonSettings):
     vm_namespace: Name = Field("vms", description="Holds the guests and their disks.")
-    windows_vm_image_remote_path: HostPath | None = Field(
-        None, description="A qcow2 image on the host."
+    windows_vm_name: values.GuestName = "windows"
+    windows_vm_image_remote_path: values.ImagePath = None
+    windows_vm_image_url: values.ImageUrl = None
+    windows_vm_image_sha256: values.ImageSha256 = None
+    windows_vm_installer: values.Installer = None
+    windows_vm_cpus: values.Cpus = _CPUS
+    windows_vm_memory: values.Memory = _MEMORY
+    windows_vm_disk_size: values.DiskSize = None
+    windows_vm_gpus: values.Gpus = 1
+    windows_vm_firmware: values.Firmware = "efi"
+    windows_vm_secure_boot: values.SecureBoot = None
+    windows_vm_virtio: values.Virtio = None
+    windows_vm_hide_kvm: values.HideKvm = False
+    windows_vm_timezone: values.Timezone = "UTC"
+    windows_vm_shutdown_grace: values.ShutdownGrace = _GRACE
+    windows_vm_source_ranges: values.SourceRanges = ()
+    windows_vm_expose: values.Expose = Field(default="auto", validate_default=True)
+    windows_vm_sysprep: values.Sysprep = None
+    guests: tuple[Guest, ...] = Field(
+        (), description="More guests, as dicts with those keys less the prefix; see guests.md."
     )
+    image_import_route: Literal["upload", "minio"] = Field(
+        "upload", description="How an image on the host reaches CDI."
+    )
+    minio_image: Image = Field(
+        "docker.io/pgsty/silo:RELEASE.2026-10-26T00-00-00Z",
+        description="A MinIO-compatible server, for that route.",
+    )
+    node_public_address: DnsName | None = Field(
+        None, description="Where clients reach a NodePort. Unset, the node's own address."
+    )
+    guest_boot_timeout: Count = Field(
+        300, description="Seconds that stages 10 and 11 give a started guest to come up."
+    )
+    lifecycle_cycles: Count = Field(0, description="Stop and start cycles that stage 11 may make.")
+    confirm_reimport: Many[values.GuestName] = Field(
+        (), description="The guests whose disks stage 14 may destroy."
+    )
+
+    @field_validator(*(_FLAT + field for field in _DEPENDENT))
+    @classmethod
+    def _consistent(cls, value: Any, info: ValidationInfo) -> Any:
+        earlier = {key.removeprefix(_FLAT): each for key, each in info.data.items()}
+        _check_against_earlier((info.field_name or "").removeprefix(_FLAT), value, earlier)
+        return value
+
+    @field_validator("windows_vm_expose")
+    @classmethod
+    def _can_be_exposed(cls, expose: str, info: ValidationInfo) -> str:
+        _check_exposure(expose, info.data.get("windows_vm_source_ranges", ()), info.data)
+        return expose
+
+    @field_validator("guests")
+    @classmethod
+    def _fit_together(cls, guests: tuple[Guest, ...], info: ValidationInfo) -> tuple[Guest, ...]:
+        names = Counter(guest.name for guest in guests)
+        if info.data.get("windows_vm_image_remote_path") or info.data.get("windows_vm_image_url"):
+            names[info.data.get("windows_vm_name", "")] += 1
+        faults = [f"two guests are named {name}" for name, count in names.items() if count > 1]
+        for guest in guests:
+            try:
+                _check_exposure(guest.expose, guest.source_ranges, info.data)
+            except ValueError as error:
+                faults.append(f"{guest.name}: {error}")
+        if faults:
+            raise ValueError("\n".join(faults))
+        return guests
+
+    @property
+    def all_guests(self) -> tuple[Guest, ...]:
+        """The guest of the `windows_vm_*` keys, if it has an image, and then `guests`."""
+        if not (self.windows_vm_image_remote_path or self.windows_vm_image_url):
+            return self.guests
+        flat = {key.removeprefix(_FLAT): value for key, value in self if key.startswith(_FLAT)}
+        return (Guest.model_validate(flat), *self.guests)
 
     @property
     def has_guests(self) -> bool:
-        return self.windows_vm_image_remote_path is not None
+        return bool(self.all_guests)
+
+    @property
+    def uses_minio(self) -> bool:
+        on_host = any(guest.image_remote_path for guest in self.all_guests)
+        return on_host and self.image_import_route == "minio"

@@ -1,0 +1,18 @@
+"""Stage 14: rebuild a guest's disk. It runs only with `confirm_reimport` naming the guest."""
+
+from pyinfra_kubevirt.checks.host import BINDING
+from pyinfra_kubevirt.operations import guest, verify, vm
+from pyinfra_kubevirt.runtime import run_as_file, stage
+from pyinfra_kubevirt.settings import Settings
+
+
+@stage("14 Windows VM reimport")
+def windows_vm_reimport(settings: Settings) -> None:
+    """Stage 14: give a guest a fresh copy of its image. The old disk goes last."""
+    vm.configured(name="A guest is configured")
+    verify.host(name="Cards are on vfio-pci", checks=BINDING)
+    guest.reimport(name="Rebuild the disk")
+    verify.host(name="Cards stayed on vfio-pci", checks=BINDING)
+
+
+run_as_file(__name__, windows_vm_reimport)

@@ -1,0 +1,84 @@
+"""Stop and start cycles: the only proof that a card survives its reset."""
+
+import time
+from contextlib import suppress
+
+from pyinfra_kubevirt.checks.guest_runtime import cards_came_back, holds_its_cards, no_agent
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.manifests.guest import instance_of
+from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.operations import _power
+from pyinfra_kubevirt.operations._runtime import cards_of, wait_for_agent
+from pyinfra_kubevirt.runtime import Session
+from pyinfra_kubevirt.runtime.step import Interrupted
+from pyinfra_kubevirt.settings.guests import Guest
+
+_COLUMNS = ("cycle", "shutdown", "start", "agent", "cards")
+_RESET_SECONDS = 3
+
+
+def run_cycles(session: Session, guest: Guest, vm: Object) -> None:
+    """Leaves the guest running or stopped, as it was found, whatever happens."""
+    client, ref = session.cluster, Ref.of(vm)
+    was_running = _power.is_owed_a_start(vm) or not _power.is_stopped(
+        vm, client.get(instance_of(ref))
+    )
+    rows: list[tuple[str, ...]] = []
+    if was_running:
+        _power.promise_start(client, vm)
+    try:
+        addresses, _ = _bring_up(session, guest, ref)
+        for number in range(1, session.settings.lifecycle_cycles + 1):
+            down = _bring_down(session, guest, ref, addresses)
+            addresses, timings = _bring_up(session, guest, ref)
+            rows.append((str(number), down, *timings, " ".join(addresses) or "-"))
+        if not was_running:
+            _bring_down(session, guest, ref, addresses)
+    except (Refusal, Interrupted):
+        # The first failure is the one to report.
+        with suppress(Refusal):
+            if was_running:
+                _power.keep_promise(session, ref)
+            else:
+                _power.stop(session, ref)
+        raise
+    finally:
+        if rows:
+            table = "".join(
+                f"\n    {'{:<7}{:>10}{:>10}{:>10}   {}'.format(*row)}" for row in [_COLUMNS, *rows]
+            )
+            session.log(f"Cycles of guest {guest.name}:{table}")
+    if was_running:
+        _power.keep_promise(session, ref)
+
+
+def _bring_up(session: Session, guest: Guest, vm: Ref) -> tuple[list[str], tuple[str, str]]:
+    started = time.monotonic()
+    _power.request_start(session, vm)
+    vmi = _power.wait_running(session, vm)
+    running = time.monotonic()
+    addresses = cards_of(session, vmi)
+    session.forget()
+    session.judge(holds_its_cards(guest, vmi, addresses, session.host_state))
+    # A guest that is still booting ignores its power button.
+    if wait_for_agent(session, vmi):
+        return addresses, (_seconds(running - started), _seconds(time.monotonic() - running))
+    session.judge([no_agent(guest)])
+    return addresses, (_seconds(running - started), "-")
+
+
+def _bring_down(session: Session, guest: Guest, vm: Ref, addresses: list[str]) -> str:
+    shutdown = _power.stop(session, vm)
+    deadline = time.monotonic() + _RESET_SECONDS
+    while True:
+        session.forget()
+        faults = list(cards_came_back(guest, addresses, session.host_state))
+        if not faults or time.monotonic() > deadline:
+            break
+        time.sleep(1)
+    session.judge([*shutdown.findings, *faults])
+    return _seconds(shutdown.seconds)
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.1f} s"

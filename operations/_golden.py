@@ -1,0 +1,139 @@
+"""Importing images into golden volumes. One counts only once CDI calls it Succeeded."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pyinfra_kubevirt.checks.guest_image import image_suits
+from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.images.inspection import DiskImage
+from pyinfra_kubevirt.manifests import volumes
+from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.operations import _transfer
+from pyinfra_kubevirt.operations._sources import examine, stamp_of
+from pyinfra_kubevirt.operations._volumes import Holdings, bytes_of, discard, room, wait_complete
+from pyinfra_kubevirt.readiness import status_of
+from pyinfra_kubevirt.runtime import Session
+from pyinfra_kubevirt.settings.guests import Guest
+from pyinfra_kubevirt.status import Phase
+
+
+@dataclass(frozen=True)
+class Import:
+    guest: Guest
+    image: DiskImage | None
+    volume: Object
+
+    def __str__(self) -> str:
+        seen = f"{self.image.format}, " if self.image else ""
+        size = volumes.size_of(self.volume)
+        return f"import {self.guest.image} into {Ref.of(self.volume)} ({seen}{size})"
+
+
+def plan_imports(
+    session: Session, held: Holdings, guests: Sequence[Guest], *, replacing_disks: bool = False
+) -> list[Import]:
+    """Inspect the images of these guests, and refuse with everything that would go wrong."""
+    imports: dict[str, Import] = {}
+    findings: list[Finding] = []
+    disks: list[Object] = []
+    for guest in guests:
+        first = volumes.golden_name(guest)
+        if first not in imports:
+            try:
+                source = examine(session, guest)
+            except Refusal as refusal:
+                findings += refusal.findings
+                continue
+            findings += source.findings
+            imports[first] = Import(
+                guest, source.image, _wanted(session, held, guest, source.image)
+            )
+        if image := imports[first].image:
+            findings += image_suits(guest, image)
+        if replacing_disks or not held.disks(guest):
+            disk = held.ref(volumes.disk_name(guest))
+            disks += volumes.guest_volumes(guest, disk, imports[first].volume, None)
+    if imports:
+        findings += room(session, _needs(session, list(imports.values()), disks))
+    session.judge(findings)
+    if missing := [finding for finding in findings if finding.code == "image-missing"]:
+        raise Refusal(*missing)
+    return list(imports.values())
+
+
+def run_import(session: Session, planned: Import) -> None:
+    ref = Ref.of(planned.volume)
+    live = session.cluster.get(ref)
+    if live is None or not _goes_on_by_itself(live, planned.volume):
+        if live is not None:
+            discard(session, ref)
+        _begin(session, planned)
+    wait_complete(session, [planned.volume])
+
+
+def mismatches(guest: Guest, golden: Object) -> Iterator[Finding]:
+    """What inspection would refuse, for settings that changed after the import."""
+    if kind := volumes.note(golden, volumes.FORMAT):
+        firmwares = frozenset(volumes.note(golden, volumes.FIRMWARES).split())
+        findings = image_suits(guest, DiskImage(kind, 0, 0, firmwares=firmwares))
+        yield from (finding for finding in findings if finding.is_error)
+
+
+def _wanted(session: Session, held: Holdings, guest: Guest, image: DiskImage | None) -> Object:
+    name = volumes.golden_name(guest)
+    if earlier := held.golden(guest):
+        name = volumes.successor(name, earlier["metadata"]["name"])
+    notes = {volumes.STAMP: stamp_of(session, guest)}
+    if image and image.virtual_size:
+        notes |= {
+            volumes.FORMAT: image.format,
+            volumes.FIRMWARES: " ".join(sorted(image.firmwares)),
+        }
+    size = volumes.golden_size(guest, image.virtual_size if image else None)
+    source = volumes.direct_source(guest)
+    return volumes.golden(held.ref(name), guest, source, size, session.node_name, notes)
+
+
+def _needs(session: Session, imports: list[Import], disks: list[Object]) -> dict[str, int]:
+    seen = [(each.guest, each.image) for each in imports if each.image]
+    stored = [image.file_size for guest, image in seen if guest.image_remote_path]
+    return {
+        "stored object": sum(stored) if session.settings.uses_minio else 0,
+        "scratch": max((image.file_size for _, image in seen), default=0),
+        "golden": sum(image.virtual_size or 0 for _, image in seen),
+        "disks": bytes_of(disks),
+    }
+
+
+def _goes_on_by_itself(live: Object, wanted: Object) -> bool:
+    """An import that CDI is pulling outlives the run that began it. A cut upload does not."""
+    if any(volumes.note(live, key) != volumes.note(wanted, key) for key in volumes.IDENTITY):
+        return False
+    if volumes.is_complete(live):
+        return True
+    is_troubled = dig(live, "status", "restartCount") or dig(live, "metadata", "deletionTimestamp")
+    is_pulled = "upload" not in live["spec"]["source"]
+    return is_pulled and not is_troubled and status_of(live).phase is Phase.PROGRESSING
+
+
+def _begin(session: Session, planned: Import) -> None:
+    guest, volume, ref = planned.guest, planned.volume, Ref.of(planned.volume)
+    if (path := guest.image_remote_path) is None:
+        session.cluster.apply(volume)
+        return
+    if guest.image_sha256:
+        _transfer.verify_digest(session, path, guest.image_sha256)
+    if session.settings.uses_minio:
+        source = _transfer.store(session, path, volumes.golden_name(guest))
+        session.cluster.apply({**volume, "spec": {**volume["spec"], "source": source}})
+    else:
+        session.cluster.apply(volume)
+        _transfer.upload(session, path, ref)
+    session.forget()
+    if stamp_of(session, guest) != volumes.note(volume, volumes.STAMP):
+        discard(session, ref)
+        raise Refusal.of(
+            "image-changing",
+            f"{path} changed while it was being imported, so the volume was thrown away",
+            "Stop whatever writes to it, then run again.",
+        )

@@ -1,0 +1,265 @@
+"""Stopping and starting guests so that none loses power, and none is left off by accident.
+
+A guest that we stop is annotated first. If the run dies, the next one starts it again.
+"""
+
+import time
+from dataclasses import dataclass
+
+import gevent
+from gevent.event import Event
+
+from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.kube.client import Client, concurrently
+from pyinfra_kubevirt.kube.errors import ApiError
+from pyinfra_kubevirt.kube.wait import status_with_pods, wait_until
+from pyinfra_kubevirt.manifests.guest import API, instance_of
+from pyinfra_kubevirt.objects import Object, Ref, condition, dig, is_true
+from pyinfra_kubevirt.runtime import Change, Session, Steps
+from pyinfra_kubevirt.status import Phase, Status, explained, failed, progressing, ready, stuck
+
+RESUME = "pyinfra-kubevirt/resume-as"
+_SCHEDULABLE = "kubevirt.io/schedulable"
+_ENDED = ("Succeeded", "Failed")
+_FAILED_STARTS_TOLERATED = 2
+
+
+@dataclass(frozen=True)
+class Shutdown:
+    seconds: float
+    findings: tuple[Finding, ...] = ()
+
+
+def existing(session: Session, vm: Ref) -> Object:
+    if (live := session.cluster.get(vm)) is None:
+        raise Refusal.of("guest-absent", f"there is no {vm}", "Run deploys/s07_windows_vm.py.")
+    return live
+
+
+def is_stopped(vm: Object, vmi: Object | None) -> bool:
+    """Off, or on its way there, because someone wanted that."""
+    actions = [each["action"] for each in dig(vm, "status", "stateChangeRequests", default=[])]
+    if vm["spec"].get("runStrategy") == "Halted" or vm["spec"].get("running") is False:
+        return True
+    if "Start" in actions or vm["spec"].get("runStrategy") == "Always":
+        return False
+    if vmi is None:
+        return bool(dig(vm, "status", "printableStatus") in ("Stopped", "Stopping"))
+    is_going = "Stop" in actions or dig(vmi, "metadata", "deletionTimestamp")
+    return bool(is_going or dig(vmi, "status", "phase") == "Succeeded")
+
+
+def is_owed_a_start(vm: Object | None) -> bool:
+    return bool(dig(vm, "metadata", "annotations", RESUME))
+
+
+def promise_start(client: Client, vm: Object) -> None:
+    """A stop rewrites some run strategies to Halted, so the annotation keeps the present one."""
+    if not is_owed_a_start(vm):
+        strategy = vm["spec"].get("runStrategy", "Always")
+        client.patch(Ref.of(vm), {"metadata": {"annotations": {RESUME: strategy}}})
+
+
+def stop(session: Session, vm: Ref) -> Shutdown:
+    """Ask the guest to shut down, and wait until its launcher has let go of the card."""
+    client, started = session.cluster, time.monotonic()
+    vmi = client.get(instance_of(vm))
+    if vmi is None:
+        return Shutdown(0)
+    phases = [dig(vmi, "status", "phase")]
+    is_watched = Event()
+    watcher = gevent.spawn(_record_phases, client, vmi, phases, is_watched)
+    try:
+        is_watched.wait(5)
+        _request(client, vm, "stop")
+        _wait_released(session, vmi)
+    finally:
+        watcher.kill()
+    findings = _unless_clean(client, vmi, phases) if phases[0] == "Running" else ()
+    return Shutdown(time.monotonic() - started, findings)
+
+
+def request_start(session: Session, vm: Ref) -> None:
+    client = session.cluster
+    live, vmi = client.get(vm), client.get(instance_of(vm))
+    if live is None:
+        return
+    if vmi is not None and is_stopped(live, vmi):
+        _wait_released(session, vmi)
+        vmi = None
+    strategy = dig(live, "metadata", "annotations", RESUME, default="Halted")
+    if live["spec"].get("runStrategy") == "Halted" and strategy in ("Always", "Once"):
+        client.patch(vm, {"spec": {"runStrategy": strategy}})
+    elif vmi is None:
+        _request(client, vm, "start")
+
+
+def keep_promise(session: Session, vm: Ref) -> None:
+    request_start(session, vm)
+    session.cluster.patch(vm, {"metadata": {"annotations": {RESUME: None}}})
+
+
+def wait_running(session: Session, vm: Ref) -> Object:
+    """Returns its instance."""
+    client, instance = session.cluster, instance_of(vm)
+
+    def probe() -> Status:
+        status = status_with_pods(client, instance)
+        if status.is_ready:
+            return status
+        live = client.get(vm)
+        failures = dig(live, "status", "startFailure", "consecutiveFailCount", default=0)
+        if failures >= _FAILED_STARTS_TOLERATED:
+            return failed(f"it failed to start {failures} times in a row\n{status.reason}")
+        if is_true(live, "Failure"):
+            return stuck(explained(condition(live, "Failure")))
+        # After a reboot the first launcher is often refused, and KubeVirt makes another.
+        is_retried = status.phase is Phase.FAILED and "is not permitted" not in status.reason
+        return stuck(status.reason) if is_retried else status
+
+    wait_until(
+        client,
+        probe,
+        what=f"guest {vm.name} to run",
+        timeout=session.settings.wait_timeout,
+        wake_on=[instance, vm],
+        code="guest-not-started",
+    )
+    return client.get(instance) or wait_running(session, vm)
+
+
+def resume_guests(session: Session) -> Steps:
+    """Start the guests that an interrupted run stopped."""
+    if session.is_planned("cluster-absent"):
+        return
+    owed = [Ref.of(vm) for vm in session.cluster.list(API, "VirtualMachine") if is_owed_a_start(vm)]
+    if owed:
+        yield Change(f"start {', '.join(vm.name for vm in owed)}, left off by an interrupted run")
+        for vm in owed:
+            keep_promise(session, vm)
+
+
+def running_guests(session: Session) -> list[str]:
+    return [f"{ref.namespace}/{ref.name}" for ref in map(Ref.of, _instances_here(session))]
+
+
+def require_shutdown_consent(session: Session) -> list[str]:
+    """The guests that a reboot would shut down. Refuses unless the settings allow that."""
+    names = running_guests(session)
+    if names and not session.settings.allow_guest_shutdown:
+        raise Refusal.of(
+            "guests-running",
+            f"the host must reboot, and these guests run on it: {', '.join(names)}",
+            "Shut them down, or set allow_guest_shutdown to have that done and undone for you.",
+        )
+    return names
+
+
+def shut_down_for_reboot(session: Session) -> None:
+    """Call right before the reboot. The guests then come back with no help from the controller."""
+    if not require_shutdown_consent(session):
+        return
+    client = session.cluster
+    machines = []
+    for vmi in _instances_here(session):
+        ref = Ref.of(vmi)
+        if vm := client.get(Ref(API, "VirtualMachine", ref.name, ref.namespace)):
+            machines.append((vm, is_stopped(vm, vmi)))
+        else:
+            problem = f"{ref} has no VirtualMachine, so it would not come back from the reboot"
+            session.judge([Finding("guest-unmanaged", problem, "Shut it down, then run again.")])
+    for vm, is_going_anyway in machines:
+        if not is_going_anyway:
+            promise_start(client, vm)
+    refs = [Ref.of(vm) for vm, _ in machines]
+    shutdowns = concurrently(lambda ref: stop(session, ref), refs)
+    # This holds the starts back. virt-handler's own heartbeat lifts it, reboot or no reboot.
+    client.patch(
+        Ref("v1", "Node", session.node_name), {"metadata": {"labels": {_SCHEDULABLE: "false"}}}
+    )
+    for ref in refs:
+        if is_owed_a_start(client.get(ref)):
+            keep_promise(session, ref)
+    session.judge(finding.waived() for each in shutdowns for finding in each.findings)
+
+
+def _instances_here(session: Session) -> list[Object]:
+    try:
+        instances = session.cluster.list(API, "VirtualMachineInstance")
+    except Refusal as refusal:
+        if refusal.findings[0].code == "cluster-absent":
+            return []
+        raise
+    return [
+        vmi
+        for vmi in instances
+        if dig(vmi, "status", "nodeName") == session.node_name
+        and dig(vmi, "status", "phase") not in _ENDED
+    ]
+
+
+def _request(client: Client, vm: Ref, action: str) -> None:
+    root = f"/apis/subresources.kubevirt.io/v1/namespaces/{vm.namespace}/virtualmachines"
+    try:
+        client.request("PUT", f"{root}/{vm.name}/{action}", {}, subject=f"{action} {vm}")
+    except ApiError as error:
+        # A conflict means that it is already so, or on its way. The wait that follows decides.
+        if error.status != 409:
+            raise
+
+
+def _record_phases(client: Client, vmi: Object, phases: list[str], is_watched: Event) -> None:
+    """KubeVirt removes the instance right after its last phase, so polling would miss that."""
+    ref = Ref.of(vmi)
+    while True:
+        for _, seen in client.watch(
+            API, ref.kind, ref.namespace, fields=f"metadata.name={ref.name}"
+        ):
+            if seen["metadata"]["uid"] == vmi["metadata"]["uid"]:
+                phases.append(dig(seen, "status", "phase"))
+            is_watched.set()
+        gevent.sleep(0.5)
+
+
+def _wait_released(session: Session, vmi: Object) -> None:
+    client, ref, uid = session.cluster, Ref.of(vmi), vmi["metadata"]["uid"]
+
+    def probe() -> Status:
+        if dig(client.get(ref), "metadata", "uid") == uid:
+            return progressing("the guest is shutting down")
+        pods = client.list("v1", "Pod", ref.namespace, f"kubevirt.io/created-by={uid}")
+        is_held = any(dig(pod, "status", "phase") not in _ENDED for pod in pods)
+        return progressing("its launcher is still there") if is_held else ready()
+
+    wait_until(
+        client,
+        probe,
+        what=f"guest {ref.name} to stop",
+        timeout=_grace(vmi) + session.settings.wait_timeout,
+        wake_on=[
+            ref,
+            *map(Ref.of, client.list("v1", "Pod", ref.namespace, f"kubevirt.io/created-by={uid}")),
+        ],
+        code="guest-not-stopped",
+    )
+
+
+def _grace(vmi: Object) -> int:
+    return int(dig(vmi, "spec", "terminationGracePeriodSeconds", default=30))
+
+
+def _unless_clean(client: Client, vmi: Object, phases: list[str]) -> tuple[Finding, ...]:
+    ref, fields = Ref.of(vmi), f"involvedObject.uid={vmi['metadata']['uid']},reason=Stopped"
+    events = [each.get("type") for each in client.list("v1", "Event", ref.namespace, fields=fields)]
+    if "Failed" in phases or "Warning" in events:
+        return (
+            Finding(
+                "shutdown-forced",
+                f"guest {ref.name} did not shut down: it was cut off, with {_grace(vmi)} s allowed",
+                "Install the guest agent, and have the power button shut the guest down.",
+            ),
+        )
+    if "Succeeded" in phases or "Normal" in events:
+        return ()
+    problem = f"guest {ref.name} is off, but neither its phase nor an event shows how it ended"
+    return (Finding("shutdown-unconfirmed", problem, "Look at the guest's own log."),)

@@ -1,0 +1,95 @@
+"""A guest's image as the host sees it. Only its metadata comes to the controller."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pyinfra_kubevirt.checks.guest_image import image_is_whole
+from pyinfra_kubevirt.facts.images import (
+    ImageFiles,
+    download_command,
+    parse_download,
+    parse_spans,
+    spans_command,
+)
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
+from pyinfra_kubevirt.images.inspection import DiskImage, inspect
+from pyinfra_kubevirt.images.qcow2 import Read, Span
+from pyinfra_kubevirt.manifests import volumes
+from pyinfra_kubevirt.objects import Object
+from pyinfra_kubevirt.runtime import Session
+from pyinfra_kubevirt.settings.guests import Guest
+
+
+@dataclass(frozen=True)
+class Source:
+    image: DiskImage | None
+    findings: tuple[Finding, ...]
+
+
+def stamp_of(session: Session, guest: Guest) -> str:
+    """Empty for a URL and for a missing file. One command answers for all guests."""
+    if guest.image_remote_path is None:
+        return ""
+    paths = tuple(filter(None, (each.image_remote_path for each in session.settings.all_guests)))
+    file = session.fact(ImageFiles, paths)[paths.index(guest.image_remote_path)]
+    return file.stamp if file else ""
+
+
+def staleness(session: Session, guest: Guest, golden: Object) -> str:
+    """Why a golden volume may no longer hold the guest's image; empty if it does."""
+    if guest.image_sha256 and guest.image_sha256 != volumes.note(golden, volumes.DIGEST):
+        return "was not imported under the sha256 that is now set"
+    is_from_here = volumes.note(golden, volumes.SELECTED_NODE) == session.node_name
+    if is_from_here and stamp_of(session, guest) not in ("", volumes.note(golden, volumes.STAMP)):
+        return "has been modified since it was imported"
+    return ""
+
+
+def examine(session: Session, guest: Guest) -> Source:
+    session.progress(f"inspecting {guest.image}")
+    if guest.image_url is not None:
+        return _examine_url(session, guest, guest.image_url)
+    if not (stamp := stamp_of(session, guest)):
+        raise Refusal.of(
+            "image-missing",
+            f"there is no file at {guest.image} on the host",
+            "Copy the image to the host, or correct the path. It is not a path on the controller.",
+        )
+    image = inspect(_reader(session, guest.image), int(stamp.split()[0]))
+    return Source(image, tuple(image_is_whole(guest.image, image)))
+
+
+def _examine_url(session: Session, guest: Guest, url: str) -> Source:
+    download = parse_download(session.shell.attempt(download_command(url), secret=True).stdout)
+    if download.error:
+        is_curl_absent = "curl: not found" in download.error
+        unreachable = Finding(
+            "image-unreachable",
+            f"the host cannot fetch {guest.image}: {download.error}",
+            "Correct the URL. If only pods can reach it, waive this and set the disk size.",
+            Severity.UNCHECKED if is_curl_absent else Severity.ERROR,
+        )
+        return Source(None, (unreachable,))
+    image = inspect(_reader(session, url), download.size, can_seek=download.can_seek)
+    findings = [*image_is_whole(guest.image, image), *_only_head(guest, image, download.can_seek)]
+    return Source(image, tuple(findings))
+
+
+def _only_head(guest: Guest, image: DiskImage, can_seek: bool) -> Iterator[Finding]:
+    if image.format == "qcow2" and not can_seek:
+        yield Finding(
+            "image-partly-inspected",
+            f"the server of {guest.image} ignores byte ranges, so truncation was not checked",
+            "Set the image's sha256, and CDI will verify all of it.",
+            Severity.UNCHECKED,
+        )
+
+
+def _reader(session: Session, location: str) -> Read:
+    def read(spans: Sequence[Span]) -> list[bytes]:
+        if not any(length for _, length in spans):
+            return [b""] * len(spans)
+        command = spans_command(location, spans)
+        return parse_spans(session.shell.read(command, doing="reading the image", secret=True))
+
+    return read

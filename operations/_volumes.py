@@ -1,0 +1,107 @@
+"""Which volumes the guests have now, and waiting for new ones."""
+
+from collections.abc import Iterable, Iterator
+
+from pyinfra_kubevirt.checks.cluster_parts import is_default_class
+from pyinfra_kubevirt.checks.guest_image import room_for
+from pyinfra_kubevirt.facts.images import FreeSpace
+from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.kube.wait import status_with_pods, wait_gone, wait_until
+from pyinfra_kubevirt.manifests import volumes
+from pyinfra_kubevirt.manifests.guest import API, volumes_of
+from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
+from pyinfra_kubevirt.runtime import Session
+from pyinfra_kubevirt.settings.guests import Guest
+from pyinfra_kubevirt.status import Phase, Status, failed, worst
+
+_LOCAL_PATH = "/opt/local-path-provisioner"
+_SLOWEST_BYTES_A_SECOND = 5 << 20
+_RESTARTS_TOLERATED = 2
+
+
+class Holdings:
+    """The DataVolumes and VirtualMachines in the guests' namespace, by name."""
+
+    def __init__(self, session: Session) -> None:
+        self.namespace = session.settings.vm_namespace
+        self.volumes = self._by_name(session, volumes.API, "DataVolume")
+        self.machines = self._by_name(session, API, "VirtualMachine")
+
+    def ref(self, name: str) -> Ref:
+        return volumes.volume_ref(self.namespace, name)
+
+    def golden(self, guest: Guest) -> Object | None:
+        """The newest complete one."""
+        series = volumes.generations(volumes.golden_name(guest), self.volumes)
+        complete = [each for name in series if volumes.is_complete(each := self.volumes[name])]
+        return complete[-1] if complete else None
+
+    def disks(self, guest: Guest) -> list[str]:
+        return volumes.generations(volumes.disk_name(guest), self.volumes)
+
+    def disk(self, guest: Guest) -> str:
+        """The one that its VM uses. With no VM, the oldest: a newer one was never booted."""
+        first, vm = volumes.disk_name(guest), self.machines.get(guest.name)
+        if vm is None:
+            return next(iter(self.disks(guest)), first)
+        if in_use := volumes.generations(first, volumes_of(vm)):
+            return in_use[0]
+        raise Refusal.of(
+            "guest-name-taken",
+            f"VirtualMachine {self.namespace}/{guest.name} exists and does not use {first}",
+            "Give the guest another name, or delete that VM if it is no longer wanted.",
+        )
+
+    def _by_name(self, session: Session, api_version: str, kind: str) -> dict[str, Object]:
+        if session.is_planned("cluster-absent"):
+            return {}
+        found = session.cluster.list(api_version, kind, self.namespace)
+        return {each["metadata"]["name"]: each for each in found}
+
+
+def bytes_of(wanted: Iterable[Object]) -> int:
+    return sum(quantity(volumes.size_of(volume)) for volume in wanted)
+
+
+def room(session: Session, needs: dict[str, int]) -> Iterator[Finding]:
+    """Only local-path's room can be seen from the host."""
+    if not (session.is_planned("cluster-absent") or session.is_planned("storage-absent")):
+        classes = filter(
+            is_default_class, session.cluster.list("storage.k8s.io/v1", "StorageClass")
+        )
+        if not any(each["provisioner"].endswith("/local-path") for each in classes):
+            return
+    space = session.fact(FreeSpace, _LOCAL_PATH)
+    if space.total:
+        yield from room_for(needs, _LOCAL_PATH, space.free, space.total)
+
+
+def volume_status(session: Session, ref: Ref) -> Status:
+    """CDI retries a bad URL or a full disk for ever. We stop once it has failed a few times."""
+    status = status_with_pods(session.cluster, ref)
+    if status.phase is Phase.STUCK:
+        restarts = dig(session.cluster.get(ref), "status", "restartCount", default=0)
+        if restarts >= _RESTARTS_TOLERATED:
+            return failed(f"{status.reason} (CDI has tried {restarts + 1} times)")
+    return status
+
+
+def wait_complete(session: Session, wanted: list[Object]) -> None:
+    refs = [Ref.of(volume) for volume in wanted]
+    wait_until(
+        session.cluster,
+        lambda: worst([volume_status(session, ref) for ref in refs]),
+        what=f"CDI to fill {', '.join(ref.name for ref in refs)}",
+        timeout=session.settings.wait_timeout + bytes_of(wanted) / _SLOWEST_BYTES_A_SECOND,
+        wake_on=refs,
+        code="import-failed",
+        remedy="Mend the cause above and run again. No disk in use was touched.",
+    )
+
+
+def discard(session: Session, ref: Ref) -> None:
+    """Delete a volume and its data. The claim must be gone too before its name can be reused."""
+    claim = Ref("v1", "PersistentVolumeClaim", ref.name, ref.namespace)
+    session.cluster.delete(ref)
+    session.cluster.delete(claim)
+    wait_gone(session.cluster, [ref, claim], timeout=session.settings.wait_timeout)

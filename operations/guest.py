@@ -1,0 +1,57 @@
+"""Work on guests that exist: checking them, cycling them, and rebuilding their disks."""
+
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.manifests.guest import vm_ref
+from pyinfra_kubevirt.operations._cluster import CDI, require
+from pyinfra_kubevirt.operations._cycles import run_cycles
+from pyinfra_kubevirt.operations._power import existing
+from pyinfra_kubevirt.operations._reimport import plan_rebuild, run_rebuild
+from pyinfra_kubevirt.operations._runtime import examine_guest
+from pyinfra_kubevirt.operations._volumes import Holdings
+from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
+
+
+@check
+def works(session: Session) -> None:
+    """Each guest runs, holds its cards, agrees with its RTC, and answers RDP or SSH."""
+    guests = session.settings.all_guests
+    for guest in guests:
+        existing(session, vm_ref(session.settings, guest))
+    session.judge([finding for guest in guests for finding in examine_guest(session, guest)])
+
+
+@step
+def cycle(session: Session) -> Steps:
+    """Stop and start each guest `lifecycle_cycles` times, and leave it as it was found."""
+    settings = session.settings
+    names = ", ".join(guest.name for guest in settings.all_guests)
+    if not settings.lifecycle_cycles:
+        raise Refusal.of(
+            "cycles-not-set",
+            f"this shuts down {names}, so it runs only when told how often",
+            "Add --data lifecycle_cycles=3, when nobody is using the guests.",
+        )
+    machines = [existing(session, vm_ref(settings, guest)) for guest in settings.all_guests]
+    yield Change(f"stop and start {names} {settings.lifecycle_cycles} times")
+    for guest, vm in zip(settings.all_guests, machines, strict=True):
+        run_cycles(session, guest, vm)
+
+
+@step
+def reimport(session: Session) -> Steps:
+    """Rebuild the disk of each guest that `confirm_reimport` names. What is on it is lost."""
+    guests = {guest.name: guest for guest in session.settings.all_guests}
+    confirmed = session.settings.confirm_reimport
+    if not confirmed or not set(confirmed) <= guests.keys():
+        raise Refusal.of(
+            "reimport-not-confirmed",
+            f"this destroys a guest's disk, and confirm_reimport names "
+            f"{', '.join(confirmed) or 'none'}; the guests are {', '.join(guests)}",
+            "Add --data confirm_reimport=NAME. With --dry it shows what would be lost.",
+        )
+    require(session, CDI)
+    held = Holdings(session)
+    plans = [plan_rebuild(session, held, guests[name]) for name in confirmed]
+    yield Change("\nand ".join(map(str, plans)))
+    for plan in plans:
+        run_rebuild(session, plan)

@@ -1,0 +1,72 @@
+"""CDI, the object store, and the golden volumes that guests' disks are copied from."""
+
+from secrets import token_hex
+
+from pyinfra_kubevirt.checks.guest_image import minio_image_exists
+from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.manifests import minio
+from pyinfra_kubevirt.manifests.cdi import CDI_RESOURCE, cdi
+from pyinfra_kubevirt.manifests.common import namespace
+from pyinfra_kubevirt.manifests.secrets import revealed
+from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.operations._cluster import CDI, STORAGE, converge, require, upstream
+from pyinfra_kubevirt.operations._golden import plan_imports, run_import
+from pyinfra_kubevirt.operations._sources import staleness
+from pyinfra_kubevirt.operations._volumes import Holdings
+from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+
+
+@step
+def cdi_operator(session: Session) -> Steps:
+    """Install CDI's operator."""
+    if not session.is_planned("storage-absent"):
+        require(session, STORAGE)
+    yield from converge(session, upstream(session, "cdi"))
+
+
+@step
+def cdi_resource(session: Session) -> Steps:
+    """Have the operator deploy CDI. Feature gates that others added are kept."""
+    live = _live(session, CDI_RESOURCE)
+    gates = tuple(dig(live, "spec", "config", "featureGates", default=()))
+    yield from converge(session, [cdi(gates)], mends=() if live else ("cdi-absent",))
+
+
+@step
+def object_store(session: Session) -> Steps:
+    """Run MinIO in the cluster. Its credentials are generated once and live only in Secrets."""
+    settings = session.settings
+    session.judge(minio_image_exists(settings))
+    root = _live(session, minio.ROOT_SECRET)
+    credentials = minio.Credentials(
+        revealed(root, minio.USER_KEY) or token_hex(10),
+        revealed(root, minio.PASSWORD_KEY) or token_hex(20),
+    )
+    objects = minio.object_store(settings.minio_image, credentials, settings.vm_namespace)
+    yield from converge(session, [namespace(settings.vm_namespace), *objects])
+
+
+@step
+def golden(session: Session) -> Steps:
+    """Import each guest's image once. A rerun neither reads it again nor needs it."""
+    if not session.is_planned("cdi-absent"):
+        require(session, CDI)
+    held = Holdings(session)
+    lacking = []
+    for guest in session.settings.all_guests:
+        if (volume := held.golden(guest)) is None:
+            lacking.append(guest)
+        elif why := staleness(session, guest, volume):
+            problem = f"{guest.image} no longer matches {Ref.of(volume)}: it {why}"
+            remedy = "Disks are left as they are. Stage 14 imports it again and rebuilds one."
+            session.judge([Finding("image-changed", problem, remedy, Severity.WARNING)])
+    if imports := plan_imports(session, held, lacking):
+        session.plan("golden-image-absent")
+        yield Change("\n    and ".join(map(str, imports)))
+        session.cluster.apply(namespace(held.namespace))
+        for each in imports:
+            run_import(session, each)
+
+
+def _live(session: Session, ref: Ref) -> Object | None:
+    return None if session.is_planned("cluster-absent") else session.cluster.get(ref)

@@ -1,0 +1,187 @@
+"""Guests: their disks, their VirtualMachines and their Services.
+
+None of these restarts a guest, starts one that someone stopped, or replaces a disk.
+"""
+
+from collections.abc import Iterator
+
+from pyinfra_kubevirt.checks.guests import restart_required
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
+from pyinfra_kubevirt.kube.diff import differences
+from pyinfra_kubevirt.kube.wait import wait_ready
+from pyinfra_kubevirt.manifests import volumes
+from pyinfra_kubevirt.manifests.access import service, service_ref
+from pyinfra_kubevirt.manifests.guest import boot_secrets, instance_of, virtual_machine, vm_ref
+from pyinfra_kubevirt.objects import Object, Ref, dig, is_true
+from pyinfra_kubevirt.operations import _power
+from pyinfra_kubevirt.operations._cluster import CDI, KUBEVIRT, converge, require
+from pyinfra_kubevirt.operations._endpoints import endpoint
+from pyinfra_kubevirt.operations._golden import mismatches
+from pyinfra_kubevirt.operations._volumes import Holdings, bytes_of, discard, room, wait_complete
+from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
+from pyinfra_kubevirt.settings.guests import Guest
+
+
+@check
+def configured(session: Session) -> None:
+    """Refuse if the settings describe no guest."""
+    if not session.settings.has_guests:
+        raise Refusal.of(
+            "no-guest",
+            "the settings describe no guest",
+            "Set windows_vm_image_remote_path, windows_vm_image_url or guests.",
+        )
+
+
+@step
+def disks(session: Session) -> Steps:
+    """Give each guest that has none a disk of its own, on this host."""
+    for part in (KUBEVIRT, CDI):
+        if not session.is_planned(part.absent.code):
+            require(session, part)
+    held = Holdings(session)
+    new: list[Object] = []
+    unfinished: list[Object] = []
+    for guest in session.settings.all_guests:
+        disk, golden = held.ref(held.disk(guest)), held.golden(guest)
+        session.judge(_drift(guest, held.volumes.get(disk.name), golden))
+        for name in [disk.name, *[volumes.cd_name(guest)] * guest.is_installed_from_cd]:
+            live = held.volumes.get(name)
+            was_never_booted = guest.name not in held.machines
+            if live is None or (was_never_booted and dig(live, "status", "phase") == "Failed"):
+                new.append(_new_volume(session, guest, disk, name, golden))
+            elif not volumes.is_complete(live):
+                unfinished.append(live)
+    if new:
+        session.judge(room(session, {"disks": bytes_of(new)}))
+        listed = (f"{Ref.of(each)} ({volumes.size_of(each)})" for each in new)
+        yield Change(f"create {', '.join(listed)}")
+        for volume in new:
+            if volume["metadata"]["name"] in held.volumes:
+                discard(session, Ref.of(volume))
+            session.cluster.apply(volume)
+    if not session.previewing:
+        wait_complete(session, new + unfinished)
+
+
+@step
+def machines(session: Session) -> Steps:
+    """Define each guest's VirtualMachine. A new one starts; an existing one stays as it is."""
+    settings, held = session.settings, Holdings(session)
+    guests = settings.all_guests
+    wanted = [
+        virtual_machine(
+            settings,
+            guest,
+            held.disk(guest),
+            _resource_of(session, guest),
+            held.machines.get(guest.name),
+        )
+        for guest in guests
+    ]
+    secrets = [secret for guest in guests for secret in boot_secrets(settings, guest)]
+    new = [vm_ref(settings, guest) for guest in guests if guest.name not in held.machines]
+    mends = ("guest-absent",) if new else ()
+    for change in converge(session, [*secrets, *wanted], wait=False, mends=mends):
+        session.judge(_pending_restarts(session, held, wanted))
+        yield change
+    for vm in new:
+        _power.wait_running(session, vm)
+
+
+@step
+def services(session: Session) -> Steps:
+    """Expose RDP, or SSH for a Linux guest."""
+    wanted = [service(session.settings, guest) for guest in session.settings.all_guests]
+    yield from converge(session, wanted, wait=False)
+    if session.is_planned("cluster-absent"):
+        return
+    for each in wanted:
+        if each["spec"]["type"] == "LoadBalancer":
+            yield from _close_node_port(session, Ref.of(each))
+
+
+@step
+def resume(session: Session) -> Steps:
+    """Start the guests that an interrupted reboot, stage 11 or stage 14 left off."""
+    yield from _power.resume_guests(session)
+
+
+@check
+def running(session: Session) -> None:
+    """Wait for each guest that has not been stopped, and say where to reach it."""
+    if session.previewing:
+        return
+    client, settings = session.cluster, session.settings
+    for guest in settings.all_guests:
+        ref = vm_ref(settings, guest)
+        vm = _power.existing(session, ref)
+        if _power.is_stopped(vm, client.get(instance_of(ref))):
+            start = f"virtctl start -n {ref.namespace} {ref.name}"
+            session.log(f"Guest {guest.name} is stopped, and stays so until `{start}`")
+            continue
+        _power.wait_running(session, ref)
+        if is_true(vm, "RestartRequired"):
+            session.judge([restart_required(ref)])
+        wait_ready(client, [service_ref(settings, guest)], timeout=settings.wait_timeout)
+        session.log(f"Guest {guest.name} runs: {endpoint(session, guest) or 'not exposed'}")
+
+
+def _new_volume(
+    session: Session, guest: Guest, disk: Ref, name: str, golden: Object | None
+) -> Object:
+    if golden is None:
+        raise Refusal.of(
+            "golden-image-absent",
+            f"{guest.image} has not been imported for guest {guest.name}",
+            "Run deploys/s05_minio_cdi.py.",
+        )
+    wanted = volumes.guest_volumes(guest, disk, golden, session.node_name)
+    return next(each for each in wanted if each["metadata"]["name"] == name)
+
+
+def _drift(guest: Guest, disk: Object | None, golden: Object | None) -> Iterator[Finding]:
+    origin = dig(disk, "spec", "source", "pvc", "name")
+    if golden is None:
+        return
+    if origin in (None, golden["metadata"]["name"]):
+        yield from mismatches(guest, golden)
+    else:
+        yield Finding(
+            "disk-from-other-image",
+            f"the disk of guest {guest.name} was copied from {origin}, but its image and disk "
+            f"size now lead to {golden['metadata']['name']}",
+            "The disk is left as it is. Stage 14 rebuilds it, losing what is on it.",
+            Severity.WARNING,
+        )
+
+
+def _pending_restarts(session: Session, held: Holdings, wanted: list[Object]) -> Iterator[Finding]:
+    running_now = [
+        vm for vm in wanted if is_true(held.machines.get(vm["metadata"]["name"]), "Ready")
+    ]
+    for each in differences(session.cluster, running_now) if running_now else ():
+        if dig(each.live, "spec", "template") != dig(each.merged, "spec", "template"):
+            yield restart_required(Ref.of(each.wanted))
+
+
+def _close_node_port(session: Session, ref: Ref) -> Steps:
+    """A Service that was a NodePort keeps its port, which would bypass the source ranges."""
+    ports = dig(session.cluster.get(ref), "spec", "ports", default=[])
+    if any("nodePort" in port for port in ports):
+        yield Change(f"close the node port of {ref}")
+        closed = [{key: port[key] for key in port if key != "nodePort"} for port in ports]
+        session.cluster.patch(ref, {"spec": {"ports": closed}})
+
+
+def _resource_of(session: Session, guest: Guest) -> str:
+    if not guest.gpus:
+        return ""
+    cards = session.cards
+    if not cards:
+        raise Refusal.of(
+            "too-few-cards",
+            f"guest {guest.name} asks for a card, and none is chosen",
+            "Name one in gpu_pci_addresses, or set the guest's gpus to 0.",
+        )
+    return session.settings.resource_name(cards[0].gpu.pci_id)

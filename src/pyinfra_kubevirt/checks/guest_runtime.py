@@ -1,0 +1,102 @@
+"""Whether a running guest has its cards and the right time, and whether a card came back."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
+
+from pyinfra_kubevirt.cluster_state import devices_asked, environment_key
+from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.hardware.state import HostState
+from pyinfra_kubevirt.objects import Object, dig
+from pyinfra_kubevirt.settings.guest_values import iana_zone
+from pyinfra_kubevirt.settings.guests import Guest
+
+
+def cards_given(vmi: Object, environment: Mapping[str, str]) -> list[str]:
+    """The host addresses that the kubelet gave the launcher."""
+    keys = dict.fromkeys(map(environment_key, devices_asked(vmi["spec"])))
+    return [address for key in keys for address in environment.get(key, "").split(",") if address]
+
+
+def holds_its_cards(
+    guest: Guest, vmi: Object, addresses: list[str], host: HostState
+) -> Iterator[Finding]:
+    asked = len(devices_asked(vmi["spec"]))
+    if len(addresses) != guest.gpus:
+        yield Finding(
+            "guest-without-card",
+            f"guest {guest.name} should have {guest.gpus} cards; its instance asks for {asked} "
+            f"and its launcher holds {len(addresses)}",
+            "Run stages 06 and 07, then restart the guest.",
+        )
+    for address in addresses:
+        device = host.devices.get(address)
+        if device is None or not device.on_vfio:
+            place = f"on {device.driver or 'no driver'}" if device else "not on the host's bus"
+            yield Finding(
+                "guest-card-unbound",
+                f"{address}, the card of guest {guest.name}, is {place}",
+                "Stop the guest, then run stage 00.",
+            )
+
+
+def cards_came_back(guest: Guest, addresses: Iterable[str], host: HostState) -> Iterator[Finding]:
+    """After a stop. VFIO resets a card when its last user lets go."""
+    for address in addresses:
+        device = host.devices.get(address)
+        if holders := host.holders.get(address):
+            yield Finding(
+                "card-not-released",
+                f"guest {guest.name} is off, but {address} is held by {holders[0]}",
+                "See why that process has not ended; the next start would find the card busy.",
+            )
+        if device is None or device.responds is False:
+            yield Finding(
+                "card-lost-in-reset",
+                f"{address} no longer answers after guest {guest.name} let go of it",
+                "Power the host off and on. Then try another reset_method, the vendor-reset "
+                "module, or newer card firmware.",
+            )
+
+
+def clock_agrees(guest: Guest, vmi: Object, reported: str, now: datetime) -> Iterator[Finding]:
+    """`reported` is the agent's `name, seconds east of UTC`."""
+    clock = dig(vmi, "spec", "domain", "clock", default={})
+    zone = "UTC" if "utc" in clock else iana_zone(clock.get("timezone", "UTC")) or "UTC"
+    name, _, offset = reported.rpartition(", ")
+    if not offset.removeprefix("-").isdecimal() or (not name and offset == "0"):
+        yield Finding(
+            "timezone-unchecked",
+            f"the agent of guest {guest.name} reports no timezone",
+            "Update the guest agent, or compare `tzutil /g` with the setting yourself.",
+            Severity.UNCHECKED,
+        )
+        return
+    rtc = ZoneInfo(zone)
+    agrees = now.astimezone(rtc).utcoffset() == timedelta(seconds=int(offset))
+    # Zones that agree today can part in summer. A translated name cannot be looked up.
+    named = iana_zone(name.replace(" Daylight ", " Standard ")) if name.endswith(" Time") else None
+    if named:
+        moments = [now + timedelta(weeks=week) for week in range(52)]
+        agrees &= all(
+            moment.astimezone(rtc).utcoffset() == moment.astimezone(ZoneInfo(named)).utcoffset()
+            for moment in moments
+        )
+    if not agrees:
+        yield Finding(
+            "timezone-mismatch",
+            f"guest {guest.name} is set to {name} (UTC{int(offset) / 3600:+g}), but its RTC runs "
+            f"in {zone}, so its clock jumps when it boots",
+            "Set the guest's timezone (windows_vm_timezone) to what `tzutil /g` prints in it, "
+            "run stage 07, and restart the guest.",
+        )
+
+
+def no_agent(guest: Guest) -> Finding:
+    unchecked = "that it has booted" + " and that its timezone equals the RTC's" * guest.is_windows
+    return Finding(
+        "agent-absent",
+        f"guest {guest.name} has no connected guest agent; not checked: {unchecked}",
+        "Install the QEMU guest agent in it.",
+        Severity.UNCHECKED,
+    )

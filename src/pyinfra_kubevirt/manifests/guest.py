@@ -1,0 +1,171 @@
+"""A guest's VirtualMachine, and the Secrets that it boots with."""
+
+from hashlib import sha256
+from uuid import NAMESPACE_URL, uuid5
+
+from pyinfra_kubevirt.manifests.common import MANAGED
+from pyinfra_kubevirt.manifests.secrets import secret
+from pyinfra_kubevirt.manifests.volumes import cd_name
+from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
+from pyinfra_kubevirt.settings import Settings
+from pyinfra_kubevirt.settings.guests import Guest
+
+API = "kubevirt.io/v1"
+GUEST_LABEL = "pyinfra-kubevirt/guest"
+_ENLIGHTENMENTS = ("relaxed", "vapic", "vpindex", "synic", "tlbflush", "ipi", "frequencies")
+
+
+def vm_ref(settings: Settings, guest: Guest) -> Ref:
+    return Ref(API, "VirtualMachine", guest.name, settings.vm_namespace)
+
+
+def instance_of(vm: Ref) -> Ref:
+    return Ref(API, "VirtualMachineInstance", vm.name, vm.namespace)
+
+
+def volume_name(volume: Object) -> str:
+    """The DataVolume or claim behind an entry of a VM's volumes; empty for any other kind."""
+    claim = dig(volume, "persistentVolumeClaim", "claimName", default="")
+    return str(dig(volume, "dataVolume", "name", default=claim))
+
+
+def volumes_of(vm: Object) -> list[str]:
+    return [volume_name(v) for v in dig(vm, "spec", "template", "spec", "volumes", default=[])]
+
+
+def boot_secrets(settings: Settings, guest: Guest) -> list[Object]:
+    given = (
+        ("cloud-init", "userdata", guest.cloud_init),
+        ("sysprep", "autounattend.xml", guest.sysprep),
+    )
+    return [
+        secret(
+            Ref("v1", "Secret", f"{guest.name}-{suffix}", settings.vm_namespace),
+            {key: value.get_secret_value()},
+        )
+        for suffix, key, value in given
+        if value
+    ]
+
+
+def virtual_machine(
+    settings: Settings, guest: Guest, disk: str, resource: str, live: Object | None = None
+) -> Object:
+    """Whether it runs is the user's business once it exists, so that is taken from `live`."""
+    # Back after a crash or a host reboot, but not after a stop or a shutdown from within.
+    power = {"runStrategy": "RerunOnFailure"}
+    if live is not None:
+        power = {key: value for key, value in live["spec"].items() if key in (*power, "running")}
+    identity = f"pyinfra-kubevirt/{settings.vm_namespace}/{guest.name}"
+    is_virtio = not guest.is_windows if guest.virtio is None else guest.virtio
+    drives = _drives(settings, guest, disk, "virtio" if is_virtio else "sata")
+    interface: Object = {
+        "name": "default",
+        "model": "virtio" if is_virtio else "e1000e",
+        "macAddress": f"02:{sha256(identity.encode()).digest()[:5].hex(':')}",
+        "masquerade": {},
+    }
+    devices: Object = {"disks": [drive for drive, _ in drives], "interfaces": [interface]}
+    if guest.gpus:
+        devices["gpus"] = [{"name": f"gpu{n}", "deviceName": resource} for n in range(guest.gpus)]
+    if guest.is_windows:
+        devices["inputs"] = [{"name": "tablet", "type": "tablet", "bus": "usb"}]
+        if guest.firmware == "efi":
+            devices["tpm"] = {"persistent": True}
+    domain = {
+        # The firmware sizes its window for large BARs by the real CPU's address width.
+        "cpu": {"model": "host-passthrough", "sockets": 1, "maxSockets": 1, "cores": guest.cpus},
+        # VFIO locks all of the guest's memory, so none of it may be overcommitted.
+        "memory": {"guest": guest.memory},
+        "resources": {"requests": {"memory": guest.memory}},
+        "machine": {"type": "q35"},
+        "firmware": {"uuid": str(uuid5(NAMESPACE_URL, identity)), "bootloader": _bootloader(guest)},
+        "features": _features(guest),
+        "clock": _clock(guest),
+        "devices": devices,
+    }
+    return vm_ref(settings, guest).stub(
+        metadata={"labels": MANAGED},
+        spec={
+            **power,
+            "template": {
+                "metadata": {"labels": {GUEST_LABEL: guest.name}},
+                "spec": {
+                    "evictionStrategy": "None",
+                    "terminationGracePeriodSeconds": guest.shutdown_grace,
+                    "domain": domain,
+                    "networks": [{"name": "default", "pod": {}}],
+                    "volumes": [volume for _, volume in drives],
+                },
+            },
+        },
+    )
+
+
+def launcher_memory(guest: Guest) -> int:
+    """About what KubeVirt requests: the guest, QEMU and its page tables, and 1 GiB for VFIO."""
+    memory = quantity(guest.memory)
+    return memory + memory // 512 + ((256 + 8 * guest.cpus + 1024 * bool(guest.gpus)) << 20)
+
+
+def _drives(settings: Settings, guest: Guest, disk: str, bus: str) -> list[tuple[Object, Object]]:
+    cd = {"cdrom": {"bus": "sata"}}
+    # A blank disk falls through to the CD, and an installed one does not start the setup again.
+    drives: dict[str, tuple[Object, Object]] = {
+        "system": ({"disk": {"bus": bus}, "bootOrder": 1}, {"dataVolume": {"name": disk}})
+    }
+    if guest.is_installed_from_cd:
+        drives["installer"] = ({**cd, "bootOrder": 2}, {"dataVolume": {"name": cd_name(guest)}})
+        if guest.is_windows:
+            image = f"quay.io/kubevirt/virtio-container-disk:{settings.kubevirt_version}"
+            drives["virtio-drivers"] = (cd, {"containerDisk": {"image": image}})
+    if guest.sysprep:
+        drives["sysprep"] = (cd, {"sysprep": {"secret": {"name": f"{guest.name}-sysprep"}}})
+    if guest.cloud_init:
+        source = {"cloudInitNoCloud": {"secretRef": {"name": f"{guest.name}-cloud-init"}}}
+        drives["cloud-init"] = ({"disk": {"bus": bus}}, source)
+    return [
+        ({"name": name, **drive}, {"name": name, **volume})
+        for name, (drive, volume) in drives.items()
+    ]
+
+
+def _has_secure_boot(guest: Guest) -> bool:
+    wanted = guest.is_windows if guest.secure_boot is None else guest.secure_boot
+    return wanted and guest.firmware == "efi"
+
+
+def _bootloader(guest: Guest) -> Object:
+    if guest.firmware == "bios":
+        return {"bios": {}}
+    # Left unsaid, Secure Boot would be on. Boot entries and keys live in the persistent state.
+    return {"efi": {"secureBoot": _has_secure_boot(guest), "persistent": True}}
+
+
+def _features(guest: Guest) -> Object:
+    features: Object = {"acpi": {}, "apic": {}, "smm": {"enabled": _has_secure_boot(guest)}}
+    if guest.is_windows:
+        # Not reenlightenment: it serves live migration only, and ties the VM to a TSC frequency.
+        features["hyperv"] = {
+            **{name: {} for name in (*_ENLIGHTENMENTS, "reset", "runtime")},
+            "spinlocks": {"spinlocks": 8191},
+            "synictimer": {"direct": {}},
+        }
+    if guest.hide_kvm:
+        features["kvm"] = {"hidden": True}
+        if guest.is_windows:
+            features["hyperv"]["vendorid"] = {"vendorid": "0123456789ab"}
+    return features
+
+
+def _clock(guest: Guest) -> Object:
+    if not guest.is_windows:
+        return {"utc": {}}
+    timers = {
+        "hpet": {"present": False},
+        "pit": {"tickPolicy": "delay"},
+        "rtc": {"tickPolicy": "catchup"},
+        "hyperv": {},
+    }
+    # Windows reads the RTC as local time. Beside `utc`, the zone would be ignored.
+    return {"timezone": guest.timezone, "timer": timers}

@@ -1,0 +1,69 @@
+"""All of our own objects, as far as the settings alone determine them."""
+
+from collections.abc import Iterator, Mapping
+
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.manifests import kubevirt, metallb, minio, volumes
+from pyinfra_kubevirt.manifests.access import service
+from pyinfra_kubevirt.manifests.cdi import cdi
+from pyinfra_kubevirt.manifests.common import namespace
+from pyinfra_kubevirt.manifests.guest import boot_secrets, virtual_machine
+from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.settings import Settings
+from pyinfra_kubevirt.settings.guests import Guest
+
+# A deploy uses the Service's address, which only the cluster knows.
+_OBJECT_STORE = f"{minio.SERVICE.name}.{minio.NAMESPACE}.svc"
+
+
+def own_objects(hosts: Mapping[str, Settings]) -> list[Object]:
+    """Each object once, for one cluster. `hosts` is keyed by their names in the inventory."""
+    resource = None
+    found: dict[Ref, Object] = {}
+    for name, settings in hosts.items():
+        if settings.gpu_pci_id is None:
+            raise Refusal.of(
+                "gpu-id-needed",
+                f"render contacts no host, so it cannot know which card {name} has",
+                "Set expected_gpu_pci_id to what `lspci -nn` shows, such as 10de:26b9.",
+            )
+        devices = [kubevirt.permitted_device(settings, settings.gpu_pci_id)]
+        resource = kubevirt.custom_resource(
+            settings, resource, {settings.node_name or name: devices}
+        )
+        found[kubevirt.REF] = resource
+        for obj in _of_host(settings, settings.resource_name(settings.gpu_pci_id)):
+            if found.setdefault(Ref.of(obj), obj) != obj:
+                raise Refusal.of(
+                    "hosts-disagree",
+                    f"{name} and an earlier host describe {Ref.of(obj)} differently",
+                    "Give guests distinct names, and render one cluster at a time.",
+                )
+    return list(found.values())
+
+
+def _of_host(settings: Settings, resource: str) -> Iterator[Object]:
+    yield cdi()
+    if settings.metallb_addresses:
+        yield from metallb.pool(settings)
+    if settings.has_guests:
+        yield namespace(settings.vm_namespace)
+    if settings.uses_minio:
+        unknown = minio.Credentials("", "")
+        yield from minio.object_store(settings.minio_image, unknown, settings.vm_namespace)
+    for guest in settings.all_guests:
+        yield from _of_guest(settings, guest, resource)
+
+
+def _of_guest(settings: Settings, guest: Guest, resource: str) -> Iterator[Object]:
+    ref = volumes.volume_ref(settings.vm_namespace, volumes.golden_name(guest))
+    disk = volumes.volume_ref(settings.vm_namespace, volumes.disk_name(guest))
+    source = volumes.direct_source(guest)
+    if settings.uses_minio and guest.image_remote_path:
+        source = minio.s3_source(_OBJECT_STORE, ref.name)
+    golden = volumes.golden(ref, guest, source, volumes.golden_size(guest), settings.node_name, {})
+    yield golden
+    yield from volumes.guest_volumes(guest, disk, golden, settings.node_name)
+    yield from boot_secrets(settings, guest)
+    yield virtual_machine(settings, guest, disk.name, resource)
+    yield service(settings, guest)

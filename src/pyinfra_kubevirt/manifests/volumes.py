@@ -1,0 +1,133 @@
+"""DataVolumes: golden images, and the disks that are copied from them.
+
+A volume that replaces another takes its name with the next number: `x`, `x-2`, `x-3`.
+"""
+
+import re
+from collections.abc import Iterable
+from hashlib import sha256
+
+from pyinfra_kubevirt.manifests.common import MANAGED
+from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.settings.guest_values import size_text
+from pyinfra_kubevirt.settings.guests import Guest
+
+API = "cdi.kubevirt.io/v1beta1"
+SOURCE = "pyinfra-kubevirt/source"
+STAMP = "pyinfra-kubevirt/source-stamp"
+DIGEST = "pyinfra-kubevirt/source-sha256"
+IDENTITY = (STAMP, DIGEST)
+FORMAT = "pyinfra-kubevirt/source-format"
+FIRMWARES = "pyinfra-kubevirt/boots-by"
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
+_BIND_AT_ONCE = "cdi.kubevirt.io/storage.bind.immediate.requested"
+_DEFAULT_DISK_SIZE = "64Gi"
+_DEFAULT_CD_SIZE = "10Gi"
+
+
+def volume_ref(namespace: str, name: str) -> Ref:
+    return Ref(API, "DataVolume", name, namespace)
+
+
+def golden_name(guest: Guest) -> str:
+    """Guests share a golden volume if they have one image and one disk size.
+
+    CDI grows a disk when it imports it, but not when it clones it.
+    """
+    # Given a digest, a URL's signature may change without making it another image.
+    location = guest.image if guest.image_sha256 else guest.image_url or guest.image
+    size = None if guest.is_installed_from_cd else guest.disk_size
+    return f"golden-{sha256(f'{size or 0} {location}'.encode()).hexdigest()[:10]}"
+
+
+def disk_name(guest: Guest) -> str:
+    return f"{guest.name}-disk"
+
+
+def cd_name(guest: Guest) -> str:
+    return f"{guest.name}-installer"
+
+
+def generation(first: str, name: str) -> int:
+    """1 for `first` itself, n for `first-n`, and 0 for any other name."""
+    match = re.fullmatch(rf"{re.escape(first)}(?:-([1-9][0-9]*))?", name)
+    return int(match[1] or 1) if match else 0
+
+
+def successor(first: str, name: str) -> str:
+    return f"{first}-{generation(first, name) + 1}"
+
+
+def generations(first: str, names: Iterable[str]) -> list[str]:
+    """The names that belong to one series, oldest first."""
+    series = (name for name in names if generation(first, name))
+    return sorted(series, key=lambda name: generation(first, name))
+
+
+def is_complete(volume: Object | None) -> bool:
+    is_going = dig(volume, "metadata", "deletionTimestamp")
+    return dig(volume, "status", "phase") == "Succeeded" and not is_going
+
+
+def size_of(volume: Object) -> str:
+    claim = dig(volume, "spec", "storage") or dig(volume, "spec", "pvc")
+    return str(dig(claim, "resources", "requests", "storage", default="0"))
+
+
+def direct_source(guest: Guest) -> Object:
+    """The image's way into CDI where no object store is involved."""
+    if guest.image_url is None:
+        return {"upload": {}}
+    checksum = {"checksum": f"sha256:{guest.image_sha256}"} if guest.image_sha256 else {}
+    return {"http": {"url": guest.image_url, **checksum}}
+
+
+def golden(
+    ref: Ref, guest: Guest, source: Object, size: str, node: str | None, notes: dict[str, str]
+) -> Object:
+    notes = {SOURCE: guest.image, DIGEST: guest.image_sha256 or "", **notes}
+    # Nothing ever consumes a golden volume, so it must not wait for a consumer.
+    annotations = {_BIND_AT_ONCE: "true", **{key: note for key, note in notes.items() if note}}
+    return _volume(ref, source, size, node, annotations)
+
+
+def golden_size(guest: Guest, image_size: int | None = None) -> str:
+    """CDI adds the filesystem's overhead to this."""
+    if guest.is_installed_from_cd:
+        return size_text(image_size) if image_size else _DEFAULT_CD_SIZE
+    return guest.disk_size or (size_text(image_size) if image_size else _DEFAULT_DISK_SIZE)
+
+
+def note(volume: Object | None, key: str) -> str:
+    return str(dig(volume, "metadata", "annotations", key, default=""))
+
+
+def clone(ref: Ref, original: Object, node: str | None) -> Object:
+    source = {"pvc": {"namespace": ref.namespace, "name": original["metadata"]["name"]}}
+    return _volume(ref, source, size_of(original), node, {})
+
+
+def guest_volumes(guest: Guest, disk: Ref, original: Object, node: str | None) -> list[Object]:
+    """A guest's disk, and its install CD if it has one. No VM owns them, so they outlive it."""
+    if not guest.is_installed_from_cd:
+        return [clone(disk, original, node)]
+    return [
+        _volume(disk, {"blank": {}}, guest.disk_size or _DEFAULT_DISK_SIZE, node, {}),
+        clone(volume_ref(disk.namespace or "", cd_name(guest)), original, node),
+    ]
+
+
+def _volume(ref: Ref, source: Object, size: str, node: str | None, annotations: Object) -> Object:
+    if node:
+        # CDI copies these to the claim, so that local storage is made where the card is.
+        annotations = {**annotations, _BIND_AT_ONCE: "true", SELECTED_NODE: node}
+    # CDI has no profile for local-path: without both modes it never makes the claim.
+    storage = {
+        "accessModes": ["ReadWriteOnce"],
+        "volumeMode": "Filesystem",
+        "resources": {"requests": {"storage": size}},
+    }
+    return ref.stub(
+        metadata={"labels": MANAGED, **({"annotations": annotations} if annotations else {})},
+        spec={"source": source, "storage": storage},
+    )

@@ -1,0 +1,156 @@
+"""The values that describe a guest. `Guest` and the `windows_vm_*` keys both use them."""
+
+import re
+from decimal import Decimal
+from functools import cache
+from importlib.resources import files
+from ipaddress import IPv4Network
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+
+from pyinfra_kubevirt.settings.values import (
+    Count,
+    HostPath,
+    Many,
+    Positive,
+    Sha256,
+    Url,
+    matching,
+    text,
+)
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def whole_mib(size: int) -> int:
+    return -(-size // MIB) * MIB
+
+
+def size_text(size: int) -> str:
+    """A size as Kubernetes writes it, rounded up to MiB."""
+    size = whole_mib(size)
+    return f"{size // MIB}Mi" if size % GIB else f"{size // GIB}Gi"
+
+
+def _size(value: object) -> str:
+    """People who write 16G or 16 GB for a machine mean 16Gi."""
+    typed = value.strip() if isinstance(value, str) else ""
+    match = re.fullmatch(r"(\d{1,7}(?:\.\d{1,3})?) ?([MGT])i?B?", typed, re.ASCII)
+    if match is None or not Decimal(match[1]):
+        raise ValueError("expected a size with its unit, such as 512Mi or 16Gi")
+    return size_text(int(Decimal(match[1]) * 1024 ** (2 + "MGT".index(match[2]))))
+
+
+@cache
+def _zone_names() -> dict[str, str]:
+    from tzlocal.windows_tz import win_tz
+
+    # The packaged list, so that the answer does not depend on the controller's system.
+    iana = files("tzdata").joinpath("zones").read_text().split()
+    names = {**win_tz, **{name: name for name in iana if name != "Factory"}}
+    return {name.lower(): zone for name, zone in names.items()}
+
+
+def iana_zone(name: str) -> str | None:
+    """The IANA name for an IANA or a Windows name, in any case."""
+    return _zone_names().get(name.strip().lower())
+
+
+def _timezone(value: object) -> str:
+    if zone := iana_zone(text(value)):
+        return zone
+    raise ValueError(
+        "expected an IANA name such as Europe/Paris, or what `tzutil /g` prints in the guest, "
+        "such as Romance Standard Time"
+    )
+
+
+def _source_range(value: object) -> str:
+    try:
+        return str(IPv4Network(text(value).strip()))
+    except ValueError as error:
+        raise ValueError(f"expected an address or a range such as 192.0.2.0/24 ({error})") from None
+
+
+def _without_password(url: str) -> str:
+    if "@" in urlsplit(url).netloc:
+        raise ValueError("expected a URL with no user or password: a DataVolume shows it to all")
+    return url
+
+
+def _user_data(secret: SecretStr) -> SecretStr:
+    if not secret.get_secret_value().lower().startswith(("#", "content-type:")):
+        raise ValueError("expected the user data itself, starting with #cloud-config or #!")
+    return secret
+
+
+def _answer_file(secret: SecretStr) -> SecretStr:
+    if "<unattend" not in secret.get_secret_value():
+        raise ValueError("expected the XML of the answer file itself")
+    return secret
+
+
+Size = Annotated[str, BeforeValidator(_size)]
+# Services, volumes and pods are named after it, each with a suffix.
+GuestName = Annotated[
+    str,
+    BeforeValidator(
+        matching(
+            r"[a-z](?:[-a-z0-9]{0,38}[a-z0-9])?",
+            "at most 40 lower-case letters, digits and inner hyphens, starting with a letter",
+        )
+    ),
+    Field(description="The name of the VirtualMachine."),
+]
+ImagePath = Annotated[
+    HostPath | None, Field(description="A qcow2 or raw disk, or an install ISO, on the host.")
+]
+ImageUrl = Annotated[
+    Annotated[Url, AfterValidator(_without_password)] | None,
+    Field(description="The same, for CDI to fetch over HTTP."),
+]
+ImageSha256 = Annotated[Sha256 | None, Field(description="Import no image with another digest.")]
+Installer = Annotated[
+    bool | None,
+    Field(description="The image is an install CD. Unset, true if its name ends in `.iso`."),
+]
+Cpus = Annotated[Positive, Field(le=512, description="Virtual CPUs.")]
+Memory = Annotated[Size, Field(description="All of it is locked on the host.")]
+DiskSize = Annotated[
+    Size | None, Field(description="Unset, the image's virtual size, or 64Gi for an install CD.")
+]
+Gpus = Annotated[Count, Field(description="Cards to pass through.")]
+Firmware = Annotated[Literal["efi", "bios"], Field(description="Must match the image.")]
+SecureBoot = Annotated[bool | None, Field(description="Unset, on for Windows with EFI.")]
+Virtio = Annotated[
+    bool | None,
+    Field(description="Virtio disk and network in place of SATA and e1000e. Unset, on for Linux."),
+]
+HideKvm = Annotated[bool, Field(description="Hide the hypervisor from old GPU drivers.")]
+Timezone = Annotated[
+    str,
+    BeforeValidator(_timezone),
+    Field(description="The zone that Windows is set to, by its IANA or Windows name."),
+]
+ShutdownGrace = Annotated[
+    Positive, Field(ge=600, description="Seconds a shutdown may take before the power is cut.")
+]
+Expose = Annotated[
+    Literal["auto", "node-port", "load-balancer", "none"],
+    Field(description="The RDP or SSH Service. `auto` takes a load balancer if there is a pool."),
+]
+SourceRanges = Annotated[
+    Many[Annotated[str, BeforeValidator(_source_range)]],
+    Field(description="The only clients let in. Needs a load balancer."),
+]
+Sysprep = Annotated[
+    Annotated[SecretStr, AfterValidator(_answer_file)] | None,
+    Field(description="The text of an `autounattend.xml`. Kept in a Secret."),
+]
+CloudInit = Annotated[
+    Annotated[SecretStr, AfterValidator(_user_data)] | None,
+    Field(description="cloud-init user data. Kept in a Secret."),
+]
