@@ -4,6 +4,7 @@ import base64
 import functools
 import hashlib
 import http.server
+import select
 import socket
 import subprocess
 import threading
@@ -124,6 +125,60 @@ def test_the_guest_script_sees_the_allocated_card_unless_it_is_withheld(rig, api
     api.create(new(VMI, "proof", "default", spec=guest()))
     assert "0x1eb8" not in console(api, "proof")[1]
     remove(api, VMI, "proof")
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"image_pull": "virt-launcher"}, "ImagePullBackOff"),
+        ({"crash_loop": "virt-launcher"}, "CrashLoopBackOff"),
+        ({"launcher_unschedulable": True}, "Insufficient memory"),
+    ],
+)
+def test_a_launcher_that_cannot_run_says_why(rig, api, fault, reason):
+    rig.faults.set(**fault)
+    vmi = api.create(new(VMI, "stuck", "default", spec=guest()))
+    label = f"kubevirt.io/created-by={uid_of(vmi)}"
+    wait_until(lambda: reason in str([pod["status"] for pod in api.list("Pod", labels=label)]))
+    wait_for(api, VMI, "stuck", "Scheduling")
+    remove(api, VMI, "stuck")
+
+
+def test_a_card_that_died_in_its_reset_stops_the_next_guest(rig, api):
+    config = rig.hosts[0].path("/sys/bus/pci/devices/0000:01:00.0/config")
+    healthy = config.read_bytes()
+    rig.faults.set(card_dead_after_reset=True)
+    api.create(new(VMI, "reset", "default", spec=guest()))
+    wait_for(api, VMI, "reset", "Running")
+    remove(api, VMI, "reset")
+    vmi = api.create(new(VMI, "reset", "default", spec=guest()))
+    assert "header type" in wait_until(lambda: events(api, vmi).get(("Warning", "SyncFailed")))
+    remove(api, VMI, "reset")
+    config.write_bytes(healthy)
+
+
+def test_a_guest_reports_its_timezone_and_answers_on_its_node_port(rig, api):
+    spec = guest()
+    spec["domain"]["clock"] = {"timezone": "Asia/Tokyo"}
+    api.create(new(VMI, "desk", "default", {"labels": {"app": "desk"}}, spec=spec))
+    wait_for(api, VMI, "desk", "Running")
+    base = "/apis/subresources.kubevirt.io/v1/namespaces/default/virtualmachineinstances"
+    assert api.request("GET", f"{base}/desk/guestosinfo")["timezone"] == "JST, 32400"
+
+    spec = {"type": "NodePort", "selector": {"app": "desk"}, "ports": [{"port": 3389}]}
+    (port,) = api.create(new("Service", "desk", "default", spec=spec))["spec"]["ports"]
+    with socket.create_server(("127.0.0.1", 0)) as backend:
+        rig.faults.set(rdp_backend=f"127.0.0.1:{backend.getsockname()[1]}")
+
+        def is_forwarded():
+            with socket.create_connection((rig.hosts[0].address, port["nodePort"])) as client:
+                client.sendall(b"hello")
+                return select.select([backend], [], [], 0.2)[0]
+
+        wait_until(is_forwarded)
+        with backend.accept()[0] as peer:
+            assert peer.recv(5) == b"hello"
+    remove(api, VMI, "desk")
 
 
 def test_an_unpermitted_card_is_admitted_and_gets_no_pod(api):
