@@ -16,12 +16,12 @@ def script(*names: str) -> str:
     )
 
 
-def sections(output: Iterable[str], headings: str) -> Sections:
-    """Lines by heading. Only the headings that the script prints count, not a file's comments."""
+def sections(output: Iterable[str]) -> Sections:
+    """Lines by the `# heading` above them."""
     found: dict[str, list[str]] = defaultdict(list)
     current: list[str] = []
     for line in output:
-        if line.startswith("# ") and f"echo '{line}'" in headings:
+        if line.startswith("# "):
             current = found[line[2:]]
         elif line.strip():
             current.append(line)

@@ -27,7 +27,7 @@ class PciDevices(FactBase[dict[str, PciDevice]]):
         return script("pci")
 
     def process(self, output: Iterable[str]) -> dict[str, PciDevice]:
-        return parse_devices(sections(output, self.command()))
+        return parse_devices(sections(output))
 
 
 def addresses_in(path: str) -> list[str]:
@@ -43,13 +43,15 @@ def parse_devices(seen: Sections) -> dict[str, PciDevice]:
     for path, target in pairs(seen["pci links"], " "):
         address, _, name = path.partition("/")
         files[address][name or "path"] = target
-    for address, header in pairs(seen["pci headers"], " "):
-        files[address]["header"] = header
+    for address, digits in pairs(seen["pci headers"], " "):
+        files[address]["header"] = digits
 
     names = device_names(seen["pci names"])
     aliases = [line.split()[1:3] for line in seen["pci aliases"]]
     # vfio's no-IOMMU mode makes up groups that isolate nothing.
     false_groups = {path.split("/")[-2] for path in seen["pci false groups"]}
+    unread = (address for address in sorted(files) if "driver_override" not in files[address])
+    locked = next(unread, None) if "locked" in seen["pci attributes"] else None
     devices = {}
     for address, file in sorted(files.items()):
         # A device that was unplugged while we read has only some of its files.
@@ -72,11 +74,12 @@ def parse_devices(seen: Sections) -> dict[str, PciDevice]:
             group=int(group) if group and group not in false_groups else None,
             parents=tuple(addresses_in(file.get("path", ""))[:-1]),
             physfn=_leaf(file.get("physfn")),
-            virtual_functions=int(file.get("sriov_numvfs", 0)),
+            virtual_functions=int(file.get("sriov_numvfs") or 0),
             boot_vga=file.get("boot_vga") == "1",
             bars=tuple(_bars(file, header)),
             can_reset="reset" in file or "reset_method" in file,
             responds=set(header) != {0xFF} if header else None,
+            is_locked=address == locked,
             power_state=file.get("power_state", ""),
         )
     return devices

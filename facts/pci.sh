@@ -1,7 +1,10 @@
 if cd /sys/bus/pci/devices; then
     echo '# pci attributes'
-    grep -aH . */class */vendor */device */driver_override */boot_vga */sriov_numvfs \
-        */reset_method */power_state */modalias
+    grep -aH . */class */vendor */device */boot_vga */reset_method */power_state */modalias
+    # These take the device's lock, which a hung unbind never frees. The reader could not be
+    # killed then, so it is left behind.
+    { grep --line-buffered -aH '' */driver_override */sriov_numvfs & } | timeout 10 cat ||
+        echo 'locked'
     echo '# pci links'
     find * */driver */iommu_group */physfn */reset */resource?_resize -maxdepth 0 -printf '%p %l\n'
     echo '# pci bars'

@@ -18,7 +18,7 @@ class K3sResidue(FactBase[dict[str, tuple[str, ...]]]):
         return script("residue")
 
     def process(self, output: Iterable[str]) -> dict[str, tuple[str, ...]]:
-        return parse_residue(sections(output, self.command()))
+        return parse_residue(sections(output))
 
 
 def parse_residue(seen: Sections) -> dict[str, tuple[str, ...]]:

@@ -14,8 +14,10 @@ from pyinfra_kubevirt.facts._script import Sections, pairs, script, sections
 from pyinfra_kubevirt.facts._usage import Usage
 from pyinfra_kubevirt.facts.pci import parse_devices
 from pyinfra_kubevirt.facts.residue import parse_residue
-from pyinfra_kubevirt.hardware.record import load_cards
-from pyinfra_kubevirt.hardware.state import Address, BootFile, HostState, Node, Route
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.hardware.state import Address, BootFile, HostState, Node, Recorded, Route
+from pyinfra_kubevirt.hostplan.grub import next_boot
+from pyinfra_kubevirt.hostplan.record import Record
 
 _TABLES = "/sys/firmware/acpi/tables"
 _IOMMU_TABLES = ("DMAR", "IVRS", "VIOT", "IORT")
@@ -32,7 +34,7 @@ class HostSnapshot(FactBase[HostState]):
         return script("pci", "residue", "snapshot")
 
     def process(self, output: Iterable[str]) -> HostState:
-        seen = sections(output, self.command())
+        seen = sections(output)
         values = dict(pairs(seen["values"], ":"))
         present = set(seen["present"])
         cpu = {key.strip(): value for key, value in pairs(seen["cpu"], ":")}
@@ -40,6 +42,7 @@ class HostSnapshot(FactBase[HostState]):
         devices = parse_devices(seen)
         usage = Usage(seen)
         tables = tuple(name for name in _IOMMU_TABLES if f"{_TABLES}/{name}" in present)
+        entry = next_boot("\n".join(seen["grub"]), "\n".join(seen["grubenv"]))
         return HostState(
             hostname=_first(seen["hostname"]),
             boot_id=values.get("/proc/sys/kernel/random/boot_id", ""),
@@ -50,9 +53,10 @@ class HostSnapshot(FactBase[HostState]):
             is_root=seen["uid"] == ["0"],
             cpu_vendor=cpu.get("vendor_id", ""),
             cpu_flags=frozenset(cpu.get("flags", "").split()),
+            memory_bytes=int(seen["memory"][0]) * 1024 if seen["memory"] else None,
             has_kvm="/dev/kvm" in present,
             cmdline=tuple(values.get("/proc/cmdline", "").split()),
-            next_cmdline=tuple(_first(seen["next cmdline"]).split()[2:]) or None,
+            next_cmdline=entry.options if entry else None,
             iommu_tables=tables if _TABLES in present else None,
             remaps_interrupts=seen["interrupts"] == ["remapped"] if seen["interrupts"] else None,
             allows_unsafe_interrupts=any(
@@ -70,7 +74,7 @@ class HostSnapshot(FactBase[HostState]):
             uses=usage.uses(),
             root_is_encrypted=usage.root_is_encrypted(),
             boot_files=tuple(_boot_files(seen)),
-            recorded=load_cards("\n".join(seen["cards record"])),
+            recorded=_recorded(seen["record"]),
             routes=tuple(_routes(seen["routes"])),
             interface_addresses=tuple(_addresses(seen["addresses"])),
             residue=parse_residue(seen),
@@ -103,6 +107,18 @@ def _boot_files(seen: Sections) -> Iterator[BootFile]:
     for path, lines in _by_file(seen["boot files"]).items():
         active = tuple(line for line in lines if not line.startswith("#"))
         yield BootFile(path, active, path in seen["newer than initramfs"])
+
+
+def _recorded(lines: list[str]) -> dict[str, Recorded]:
+    try:
+        functions = Record.parse("\n".join(lines) or None).functions
+    except Refusal:
+        # It only adds warnings here; the stages that rely on it refuse a damaged one.
+        return {}
+    return {
+        address: Recorded(entry.pci_id, tuple(entry.group_members))
+        for address, entry in functions.items()
+    }
 
 
 def _routes(lines: list[str]) -> Iterator[Route]:

@@ -2,9 +2,9 @@ echo '# hostname'; hostname || uname -n
 echo '# uname'; uname -rm
 echo '# uid'; id -u
 echo '# now'; date +%s
-echo '# os'; cat /etc/os-release
-echo
+echo '# os'; grep -a '^[A-Z]' /etc/os-release
 echo '# cpu'; grep -m2 -E '^(vendor_id|flags)' /proc/cpuinfo
+echo '# memory'; awk '/^MemTotal/ { print $2 }' /proc/meminfo
 echo '# values'
 grep -aH '' /proc/cmdline /proc/sys/kernel/random/boot_id /proc/sys/fs/inotify/max_user_instances \
     /sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts \
@@ -49,7 +49,8 @@ fi
 echo '# nvidia minors'; grep -aH '^Device Minor' /proc/driver/nvidia/gpus/*/information
 
 echo '# builtin'; grep -a '/vfio-pci.ko' "/lib/modules/$(uname -r)/modules.builtin"
-echo '# next cmdline'; grep -a -m1 -E '^[[:space:]]*linux[[:space:]]' /boot/grub/grub.cfg
+echo '# grub'; grep -aE '^[[:space:]]*(linux|set default)|[{}]$' /boot/grub/grub.cfg
+echo '# grubenv'; grep -a '_entry=' /boot/grub/grubenv
 echo '# boot files'
 grep -aHE '^[[:space:]]*(blacklist|softdep|install|options[[:space:]]+vfio)' \
     /etc/modprobe.d/*.conf /lib/modprobe.d/*.conf
@@ -60,8 +61,7 @@ echo '# newer than initramfs'
 initramfs=/boot/initrd.img
 [ -e $initramfs ] || initramfs=/boot/initrd.img-$(uname -r)
 find /etc/modprobe.d /etc/initramfs-tools /etc/udev/rules.d -type f -newer "$initramfs"
-echo '# cards record'; cat /var/lib/pyinfra-kubevirt/cards.json
-echo
+echo '# record'; grep -av '^#' /var/lib/pyinfra-kubevirt/record.json
 
 echo '# kubelet'; grep -aE '^(cgroupDriver|failSwapOn):' /var/lib/kubelet/config.yaml
 echo '# containerd'

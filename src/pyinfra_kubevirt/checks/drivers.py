@@ -8,15 +8,24 @@ from pyinfra_kubevirt.hardware.pci import VFIO
 from pyinfra_kubevirt.hardware.state import HostState
 
 RUN_HOST_STAGE = "pyinfra inventory.py deploys/s00_host.py --data allow_reboot=yes"
-_NAMED_IN_A_COMMAND = 16
 
 
 def bind_at_boot(cards: Sequence[Card]) -> str:
-    # Every card is named, since stage 00 gives back those that are not.
-    addresses = ",".join(card.gpu.address for card in cards)
-    if len(cards) > _NAMED_IN_A_COMMAND:
-        addresses = "ADDRESS,ADDRESS"
-    return f"{RUN_HOST_STAGE} --data gpu_pci_addresses={addresses}"
+    if len(cards) == 1:
+        return f"{RUN_HOST_STAGE} --data gpu_pci_addresses={cards[0].gpu.address}"
+    # These may be all the GPUs there are, and a pasted command must not take the host's own.
+    return f"{RUN_HOST_STAGE}  # with your cards in gpu_pci_addresses"
+
+
+def no_driver_is_stuck(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
+    for device in state.devices.values():
+        if device.is_locked:
+            holders = ", ".join(map(str, state.holders.get(device.address, ())))
+            yield Finding(
+                "driver-stuck",
+                f"the kernel has been binding or unbinding {device} for over ten seconds",
+                f"Stop {holders or 'whatever has the card open'}. If that fails, reboot.",
+            )
 
 
 def functions_are_on_vfio(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:

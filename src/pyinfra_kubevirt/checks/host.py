@@ -1,63 +1,39 @@
 """The host checks, in the sets that the stages run. The doctor arranges the same ones by link."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
 
-from pyinfra_kubevirt.checks import drivers, health, iommu, machine, node, persistence
+from pyinfra_kubevirt.checks import drivers, health, iommu, machine, node
+from pyinfra_kubevirt.checks.card_links import (
+    DRIVERS,
+    FIRMWARE,
+    GROUP,
+    IOMMU,
+    PERSISTENCE,
+    CardCheck,
+    examine,
+)
+from pyinfra_kubevirt.checks.guest_fit import guests_fit
+from pyinfra_kubevirt.checks.pool import pool_is_free
 from pyinfra_kubevirt.findings import Finding, Severity
-from pyinfra_kubevirt.hardware.cards import Card, select
+from pyinfra_kubevirt.hardware.cards import select
 from pyinfra_kubevirt.hardware.state import HostState
+from pyinfra_kubevirt.settings import Settings
 
-if TYPE_CHECKING:
-    from pyinfra_kubevirt.settings import Settings
-
-HostCheck = Callable[[HostState, "Settings"], Iterable[Finding]]
-CardCheck = Callable[[HostState, Sequence[Card]], Iterable[Finding]]
-
-FIRMWARE: tuple[CardCheck, ...] = (
-    iommu.firmware_offers_iommu,
-    iommu.interrupts_are_remapped,
-    iommu.no_memory_is_reserved,
-    health.bars_are_usable,
-)
-IOMMU: tuple[CardCheck, ...] = (iommu.iommu_is_on,)
-GROUP: tuple[CardCheck, ...] = (
-    iommu.groups_are_isolated,
-    iommu.cards_are_in_separate_groups,
-    iommu.isolation_is_real,
-    iommu.hardware_is_as_recorded,
-)
-DRIVERS: tuple[CardCheck, ...] = (
-    health.cards_answer,
-    drivers.host_can_spare_the_cards,
-    drivers.no_virtual_functions_are_lost,
-    drivers.functions_are_on_vfio,
-    drivers.kubevirt_knows_the_driver,
-    drivers.no_twin_is_offered,
-    drivers.nvswitches_go_with_the_gpus,
-    health.console_is_elsewhere,
-    health.cards_can_be_reset,
-)
-PERSISTENCE: tuple[CardCheck, ...] = (
-    persistence.binding_survives_a_reboot,
-    persistence.iommu_survives_a_reboot,
-    persistence.no_driver_comes_first,
-)
+HostCheck = Callable[[HostState, Settings], Iterable[Finding]]
 
 
 def on_chosen_cards(*checks: CardCheck) -> HostCheck:
     """Runs every check even where no card could be chosen, and says why none was."""
 
-    def run(state: HostState, settings: "Settings") -> Iterator[Finding]:
+    def run(state: HostState, settings: Settings) -> Iterator[Finding]:
         selection = select(state, settings)
         yield from selection.findings
-        for check in checks:
-            yield from check(state, selection.cards)
+        yield from examine(checks, state, selection.cards)
 
     return run
 
 
-def root_was_available(state: HostState, settings: "Settings") -> Iterator[Finding]:
+def root_was_available(state: HostState, settings: Settings) -> Iterator[Finding]:
     if not state.is_root:
         yield Finding(
             "needs-root",
@@ -72,6 +48,8 @@ INSTALLABLE: tuple[HostCheck, ...] = (
     machine.os_is_supported,
     machine.no_other_distribution,
     machine.ranges_are_free,
+    pool_is_free,
+    guests_fit,
 )
 SURROUNDINGS: tuple[HostCheck, ...] = (
     machine.node_address_is_fixed,
@@ -114,5 +92,5 @@ MENDED_BY_HOST_STAGE = frozenset(
 )
 
 
-def run(checks: Iterable[HostCheck], state: HostState, settings: "Settings") -> list[Finding]:
+def run(checks: Iterable[HostCheck], state: HostState, settings: Settings) -> list[Finding]:
     return [finding for check in checks for finding in check(state, settings)]

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from pyinfra_kubevirt.checks.drivers import RUN_HOST_STAGE
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.cards import Card, functions_of
+from pyinfra_kubevirt.hardware.group_listing import LIST_GROUPS
 from pyinfra_kubevirt.hardware.pci import PciDevice
-from pyinfra_kubevirt.hardware.state import HostState, kernel_option
-
-LIST_GROUPS = "find /sys/kernel/iommu_groups -type l"
+from pyinfra_kubevirt.hardware.state import HostState, kernel_option, kernel_switch
 
 
 def firmware_offers_iommu(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
@@ -56,8 +55,10 @@ def no_memory_is_reserved(state: HostState, cards: Sequence[Card]) -> Iterator[F
 
 def iommu_is_on(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
     if not state.groups_seen:
-        return
-    if not state.iommu_is_on:
+        if option := _option_that_disables(state, "iommu", "intel_iommu", "amd_iommu"):
+            problem = f"the kernel was booted with {option}=off"
+            yield Finding("iommu-option-off", problem, RUN_HOST_STAGE, Severity.WARNING)
+    elif not state.iommu_is_on:
         yield _why_off(state)
     elif not state.is_listing:
         for function in functions_of(cards).values():
@@ -70,9 +71,15 @@ def iommu_is_on(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
                 )
 
 
+def _option_that_disables(state: HostState, *options: str) -> str | None:
+    return next((name for name in options if kernel_switch(state.cmdline, name) == "off"), None)
+
+
 def _why_off(state: HostState) -> Finding:
     problem = "there are no IOMMU groups"
-    if not state.iommu_tables:
+    if state.iommu_tables == ():
+        return Finding("iommu-off", problem, "Enable the IOMMU in the firmware first.")
+    if state.iommu_tables is None:
         return Finding(
             "iommu-off",
             problem,
@@ -81,15 +88,14 @@ def _why_off(state: HostState) -> Finding:
         )
     table = state.iommu_tables[0]
     problem += f", although the firmware offers an IOMMU ({table})"
-    for option in ("iommu", "amd_iommu" if table == "IVRS" else "intel_iommu"):
-        switches = [v for v in kernel_option(state.cmdline, option) if v in ("on", "off")]
-        if switches[-1:] == ["off"]:
-            return Finding(
-                "iommu-off",
-                f"{problem}: the kernel was booted with {option}=off",
-                f"{RUN_HOST_STAGE}\nOr take {option}=off out of /etc/default/grub and "
-                "/etc/default/grub.d, then: sudo update-grub && sudo reboot",
-            )
+    vendor_option = "amd_iommu" if table == "IVRS" else "intel_iommu"
+    if option := _option_that_disables(state, "iommu", vendor_option):
+        return Finding(
+            "iommu-off",
+            f"{problem}: the kernel was booted with {option}=off",
+            f"{RUN_HOST_STAGE}\nOr take {option}=off out of /etc/default/grub and "
+            "/etc/default/grub.d, then: sudo update-grub && sudo reboot",
+        )
     if table == "DMAR" and "on" not in kernel_option(state.cmdline, "intel_iommu"):
         return Finding(
             "iommu-off",
@@ -110,28 +116,31 @@ def groups_are_isolated(state: HostState, cards: Sequence[Card]) -> Iterator[Fin
     first_in_group = {f.group: f for f in reversed(wanted.values()) if f.group is not None}
     for group, function in sorted(first_in_group.items()):
         neighbours = [
-            _neighbour(state, device)
+            device
             for device in state.groups[group]
             if device.on_host_driver and not device.is_bridge and device.address not in wanted
         ]
         if neighbours:
+            remedy = "Move the card to a slot wired to the CPU, or enable ACS in the firmware."
+            if all(each.slot == function.slot and each.is_audio for each in neighbours):
+                remedy = "If that audio is on the card, add its address to gpu_extra_functions."
             yield Finding(
                 "group-shared",
                 f"{function.address} shares IOMMU group {group} with devices that the host uses\n"
-                + "\n".join(neighbours),
-                "Move the card to a slot wired to the CPU, or enable ACS in the firmware.",
+                + "\n".join(_neighbour(state, each) for each in neighbours),
+                remedy,
             )
         if unlisted := state.unlisted_members.get(group):
             yield _isolation_unseen(
                 f"the lspci listing leaves out {', '.join(unlisted)} of group {group}",
                 "Give the whole output of: lspci -Dnnk",
             )
+    ungrouped = [address for address, function in wanted.items() if function.group is None]
     remedy = f"Give the whole output of this as --iommu-groups: {LIST_GROUPS}"
     if not state.groups_seen:
         yield _isolation_unseen("there is no listing of the IOMMU groups", remedy)
-    elif state.is_listing and state.iommu_is_on:
-        if absent := [address for address, f in wanted.items() if f.group is None]:
-            yield _isolation_unseen(f"the group listing leaves out {', '.join(absent)}", remedy)
+    elif state.is_listing and state.iommu_is_on and ungrouped:
+        yield _isolation_unseen(f"the group listing leaves out {', '.join(ungrouped)}", remedy)
 
 
 def _neighbour(state: HostState, device: PciDevice) -> str:

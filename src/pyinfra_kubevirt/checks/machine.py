@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 from ipaddress import IPv4Network
-from typing import TYPE_CHECKING
 
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.state import HostState, Route
-
-if TYPE_CHECKING:
-    from pyinfra_kubevirt.settings import Settings
+from pyinfra_kubevirt.settings import Settings
 
 _SUPPORTED = {("ubuntu", "24.04"), ("debian", "13")}
 _UNINSTALL = {
@@ -22,7 +19,7 @@ _POD_INTERFACES = ("cali", "tunl", "vxlan.calico", "veth", "cni", "flannel", "ci
 _POD_PROTOCOLS = ("bird", "80")
 
 
-def os_is_supported(state: HostState, settings: "Settings") -> Iterator[Finding]:
+def os_is_supported(state: HostState, settings: Settings) -> Iterator[Finding]:
     release = state.os_release
     if (release.get("ID"), release.get("VERSION_ID")) not in _SUPPORTED:
         yield Finding(
@@ -33,7 +30,7 @@ def os_is_supported(state: HostState, settings: "Settings") -> Iterator[Finding]
         )
 
 
-def kvm_is_available(state: HostState, settings: "Settings") -> Iterator[Finding]:
+def kvm_is_available(state: HostState, settings: Settings) -> Iterator[Finding]:
     has_extensions = state.machine != "x86_64" or state.cpu_flags & {"vmx", "svm"}
     if state.has_kvm and has_extensions:
         return
@@ -54,7 +51,7 @@ def kvm_is_available(state: HostState, settings: "Settings") -> Iterator[Finding
         yield Finding("kvm-missing", problem, remedy)
 
 
-def no_other_distribution(state: HostState, settings: "Settings") -> Iterator[Finding]:
+def no_other_distribution(state: HostState, settings: Settings) -> Iterator[Finding]:
     for distribution, paths in state.residue.items():
         yield Finding(
             "kubernetes-residue",
@@ -65,7 +62,7 @@ def no_other_distribution(state: HostState, settings: "Settings") -> Iterator[Fi
         )
 
 
-def ranges_are_free(state: HostState, settings: "Settings") -> Iterator[Finding]:
+def ranges_are_free(state: HostState, settings: Settings) -> Iterator[Finding]:
     for key, network in (("pod_cidr", settings.pod_cidr), ("service_cidr", settings.service_cidr)):
         clashes = [
             f"{route.network} ({route.interface or 'no interface'})"
@@ -91,7 +88,7 @@ def _is_the_clusters_own(state: HostState, route: Route, network: IPv4Network) -
     )
 
 
-def libvirt_profile_is_absent(state: HostState, settings: "Settings") -> Iterator[Finding]:
+def libvirt_profile_is_absent(state: HostState, settings: Settings) -> Iterator[Finding]:
     if any(profile.endswith("libvirtd (enforce)") for profile in state.node.apparmor_profiles):
         yield Finding(
             "libvirt-apparmor",
@@ -102,7 +99,7 @@ def libvirt_profile_is_absent(state: HostState, settings: "Settings") -> Iterato
         )
 
 
-def node_address_is_fixed(state: HostState, settings: "Settings") -> Iterator[Finding]:
+def node_address_is_fixed(state: HostState, settings: Settings) -> Iterator[Finding]:
     advertised = state.node.advertise_address
     address = advertised or settings.node_address or state.default_address
     matches = [each for each in state.interface_addresses if each.ip == address]

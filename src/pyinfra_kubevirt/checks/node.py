@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.state import HostState
-
-if TYPE_CHECKING:
-    from pyinfra_kubevirt.settings import Settings
+from pyinfra_kubevirt.settings import Settings
 
 _NOTICE = timedelta(days=30)
 _DEFAULT_INOTIFY_INSTANCES = 128
 _RUN_KUBERNETES = "pyinfra inventory.py deploys/s02_kubernetes.py"
 
 
-def certificates_are_valid(state: HostState, settings: "Settings") -> Iterator[Finding]:
+def certificates_are_valid(state: HostState, settings: Settings) -> Iterator[Finding]:
     if not state.node.certificates or state.now is None:
         return
     path, expiry = min(state.node.certificates.items(), key=lambda item: item[1])
@@ -27,7 +24,7 @@ def certificates_are_valid(state: HostState, settings: "Settings") -> Iterator[F
         yield Finding("certificate-expiring", problem, remedy, Severity.WARNING)
 
 
-def swap_stays_off(state: HostState, settings: "Settings") -> Iterator[Finding]:
+def swap_stays_off(state: HostState, settings: Settings) -> Iterator[Finding]:
     node = state.node
     # The driver stands for "the kubelet's configuration could be read".
     if node.kubelet_cgroup_driver is None or node.kubelet_allows_swap:
@@ -41,7 +38,7 @@ def swap_stays_off(state: HostState, settings: "Settings") -> Iterator[Finding]:
         yield Finding("swap-returns", problem, remedy, Severity.WARNING)
 
 
-def containerd_suits_the_cluster(state: HostState, settings: "Settings") -> Iterator[Finding]:
+def containerd_suits_the_cluster(state: HostState, settings: Settings) -> Iterator[Finding]:
     node = state.node
     if node.kubelet_cgroup_driver is None or node.containerd is None:
         return
@@ -64,7 +61,7 @@ def containerd_suits_the_cluster(state: HostState, settings: "Settings") -> Iter
         )
 
 
-def inotify_has_room(state: HostState, settings: "Settings") -> Iterator[Finding]:
+def inotify_has_room(state: HostState, settings: Settings) -> Iterator[Finding]:
     instances = state.node.inotify_instances
     if state.node.has_kubelet and instances and instances <= _DEFAULT_INOTIFY_INSTANCES:
         yield Finding(

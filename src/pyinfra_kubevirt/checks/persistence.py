@@ -7,7 +7,7 @@ from pyinfra_kubevirt.checks.drivers import bind_at_boot
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.cards import Card, functions_of
 from pyinfra_kubevirt.hardware.pci import VFIO, PciDevice
-from pyinfra_kubevirt.hardware.state import BootFile, HostState, kernel_option
+from pyinfra_kubevirt.hardware.state import BootFile, HostState, kernel_option, kernel_switch
 
 
 def binding_survives_a_reboot(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
@@ -47,13 +47,13 @@ def iommu_survives_a_reboot(state: HostState, cards: Sequence[Card]) -> Iterator
     if not state.iommu_is_on or state.next_cmdline is None:
         return
     for option in ("intel_iommu", "amd_iommu", "iommu"):
-        now, then = (_switch(line, option) for line in (state.cmdline, state.next_cmdline))
+        now, then = (kernel_switch(line, option) for line in (state.cmdline, state.next_cmdline))
         is_dropped = option == "intel_iommu" and now == "on" and then is None
         if is_dropped or (then == "off" and now != "off"):
             change = f"without {option}=on" if is_dropped else f"with {option}=off"
             yield Finding(
                 "iommu-not-persistent",
-                f"GRUB's first entry boots {change}, so the IOMMU may be off after a reboot",
+                f"GRUB will boot {change}, so the IOMMU may be off after a reboot",
                 "Correct GRUB_CMDLINE_LINUX in /etc/default/grub, then: sudo update-grub",
                 Severity.WARNING,
             )
@@ -79,10 +79,6 @@ def no_driver_comes_first(state: HostState, cards: Sequence[Card]) -> Iterator[F
 
 def _canonical(name: str) -> str:
     return name.replace("-", "_")
-
-
-def _switch(cmdline: tuple[str, ...], option: str) -> str | None:
-    return next((v for v in reversed(kernel_option(cmdline, option)) if v in ("on", "off")), None)
 
 
 def _next_cmdline(state: HostState) -> tuple[str, ...]:

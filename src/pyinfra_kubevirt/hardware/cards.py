@@ -124,7 +124,7 @@ def _arc_audio(state: HostState, gpu: PciDevice) -> Iterator[PciDevice]:
     if gpu.vendor != INTEL or gpu.bus == 0:
         return
     audio = state.devices.get(f"{gpu.domain}:{gpu.bus + 1:02x}:00.0")
-    if audio is None or (audio.vendor, audio.pci_class) != (INTEL, "0403"):
+    if audio is None or audio.vendor != INTEL or not audio.is_audio:
         return
     if not gpu.parents or (len(gpu.parents) > 1 and gpu.parents[:-1] == audio.parents[:-1]):
         yield audio

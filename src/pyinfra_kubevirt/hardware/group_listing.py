@@ -5,10 +5,12 @@ from collections.abc import Iterable
 
 from pyinfra_kubevirt.hardware.pci import ADDRESS, full_address
 
+LIST_GROUPS = "find /sys/kernel/iommu_groups -type l"
+
 _NUMBER = r"([0-9]{1,9})"
 _LINK = re.compile(rf"(?:^|/){_NUMBER}/devices/({ADDRESS})\b")
 _HEADING = re.compile(rf"\W*(?:iommu[ _])?group:?\s*{_NUMBER}\b\W*")
-_PAIR = re.compile(rf"{_NUMBER}:?\s+({ADDRESS})\b")
+_PAIR = re.compile(rf"\W*{_NUMBER}:?\s+({ADDRESS})\b")
 # Some scripts put the id, or a mark for "can be reset", before the address.
 _MEMBER = re.compile(rf"\W*(?:(?:[0-9a-f]{{4}}:[0-9a-f]{{4}}|r|reset)\]\W*)*({ADDRESS})\b")
 

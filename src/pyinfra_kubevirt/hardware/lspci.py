@@ -10,10 +10,15 @@ from pyinfra_kubevirt.hardware.pci import ADDRESS, Bar, PciDevice, full_address
 _HEADING = re.compile(
     rf"(?:(?:iommu )?group:? *(\d+)\W+)?(?:{ADDRESS}/)*({ADDRESS}) +(\S.*)", re.IGNORECASE
 )
+# Whatever else comes first: a line number, a bullet, a file name from grep.
+_LATE_HEADING = re.compile(
+    rf"()(?<![0-9a-z.])({ADDRESS}) +([^:]{{0,80}}\[[0-9a-f]{{4}}\]: .*)", re.IGNORECASE
+)
 _CLASS = re.compile(r"(?:^|\[|^Class )([0-9a-f]{4})\]?: ", re.IGNORECASE)
 _ID = re.compile(r"[\[ ]([0-9a-f]{4}:[0-9a-f]{4})(?![0-9a-f])", re.IGNORECASE)
 _UNPLACED = re.compile(r"(?:Region (\d): )?Memory at <(?:unassigned|ignored)>")
-_DETAILS = ("Kernel driver in use", "Kernel modules", "IOMMU group")
+_DRIVER, _MODULES, _GROUP = "kernel driver in use", "kernel modules", "iommu group"
+_DETAIL = re.compile(rf"({_DRIVER}|{_MODULES}|{_GROUP}): *(\w[\w, -]*)", re.IGNORECASE | re.ASCII)
 
 
 @dataclass
@@ -26,15 +31,17 @@ class Entry:
     unplaced_bars: list[int] = field(default_factory=list)
     bars_seen: int = 0
     is_silent: bool = False
+    is_garbled: bool = False
 
     @property
     def tells_drivers(self) -> bool:
-        return "Kernel driver in use" in self.details or "Kernel modules" in self.details
+        return _DRIVER in self.details or _MODULES in self.details
 
     def read(self, line: str) -> None:
-        key, _, value = line.partition(":")
-        if key in _DETAILS and value.strip():
-            self.details[key] = value.strip()
+        if detail := _DETAIL.search(line):
+            key, value = detail[1].lower(), detail[2].strip()
+            if self.details.setdefault(key, value) != value:
+                self.is_garbled = True
         elif line.startswith("!!! Unknown header type 7f"):
             self.is_silent = True
         elif line.startswith("Capabilities"):
@@ -51,15 +58,15 @@ class Entry:
         ids = pci_class and list(_ID.finditer(self.description, pci_class.end() - 1))
         if not pci_class or not ids:
             return None
-        driver = self.details.get("Kernel driver in use")
-        group = self.details.get("IOMMU group", "")
+        driver = self.details.get(_DRIVER)
+        group = self.details.get(_GROUP, "")
         return PciDevice(
             address=self.address,
             pci_id=ids[-1][1].lower(),
             pci_class=pci_class[1].lower(),
             name=self.description[pci_class.end() : ids[-1].start()].strip(),
             driver=driver.split()[0] if driver else None,
-            modules=tuple(self.details.get("Kernel modules", "").replace(",", " ").split()),
+            modules=tuple(self.details.get(_MODULES, "").replace(",", " ").split()),
             group=int(group) if re.fullmatch("[0-9]{1,9}", group) else None,
             bars=tuple(Bar(index, None, 0) for index in self.unplaced_bars),
             responds=False if self.is_silent else None,
@@ -70,12 +77,18 @@ def entries(lines: Iterable[str]) -> Iterator[Entry]:
     entry = None
     for raw in lines:
         line = raw.strip()
-        if heading := _HEADING.match(line):
+        if heading := _HEADING.match(line) or _LATE_HEADING.search(line):
             if entry:
                 yield entry
             entry = Entry(full_address(heading[2]), heading[3])
+            entry.is_garbled = len(_CLASS.findall(heading[3])) > 1
+            entry.read(heading[3])
             if heading[1]:
-                entry.details["IOMMU group"] = heading[1]
+                entry.details[_GROUP] = heading[1]
+        elif entry and line == "--":
+            # grep left lines out here, so what follows may belong to another device.
+            yield entry
+            entry = None
         elif entry and line:
             entry.read(line)
     if entry:

@@ -52,6 +52,7 @@ class PciDevice:
     bars: tuple[Bar, ...] = ()
     can_reset: bool | None = None
     responds: bool | None = None
+    is_locked: bool = False
     power_state: str = ""
 
     @property
@@ -89,6 +90,10 @@ class PciDevice:
         return self.pci_class in ("0600", "0604")
 
     @property
+    def is_audio(self) -> bool:
+        return self.pci_class == "0403"
+
+    @property
     def is_nvswitch(self) -> bool:
         return (self.vendor, self.pci_class) == (NVIDIA, "0680")
 
@@ -106,4 +111,4 @@ class PciDevice:
         return asdict(self)
 
     def __str__(self) -> str:
-        return " ".join(filter(None, (self.address, self.name, f"[{self.pci_id}]")))
+        return f"{self.address} [{self.pci_id}]" + (f" ({self.name})" if self.name else "")

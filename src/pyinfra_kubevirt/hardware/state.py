@@ -88,6 +88,7 @@ class HostState:
     cpu_vendor: str = ""
     cpu_flags: frozenset[str] = frozenset()
     has_kvm: bool = False
+    memory_bytes: int | None = None
     cmdline: tuple[str, ...] = ()
     next_cmdline: tuple[str, ...] | None = None
     iommu_tables: tuple[str, ...] | None = None
@@ -163,3 +164,8 @@ def kernel_option(cmdline: tuple[str, ...], name: str) -> list[str]:
         if key.replace("-", "_") == name.replace("-", "_"):
             values += value.split(",")
     return values
+
+
+def kernel_switch(cmdline: tuple[str, ...], name: str) -> str | None:
+    """The last `on` or `off` given to an option."""
+    return next((v for v in reversed(kernel_option(cmdline, name)) if v in ("on", "off")), None)

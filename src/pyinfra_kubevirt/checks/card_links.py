@@ -1,0 +1,47 @@
+"""The checks that need only the hardware and a choice of cards, by the link that each tests."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from pyinfra_kubevirt.checks import drivers, health, iommu, persistence
+from pyinfra_kubevirt.findings import Finding
+from pyinfra_kubevirt.hardware.cards import Card
+from pyinfra_kubevirt.hardware.state import HostState
+
+CardCheck = Callable[[HostState, Sequence[Card]], Iterable[Finding]]
+
+FIRMWARE: tuple[CardCheck, ...] = (
+    iommu.firmware_offers_iommu,
+    iommu.interrupts_are_remapped,
+    iommu.no_memory_is_reserved,
+    health.bars_are_usable,
+)
+IOMMU: tuple[CardCheck, ...] = (iommu.iommu_is_on,)
+GROUP: tuple[CardCheck, ...] = (
+    iommu.groups_are_isolated,
+    iommu.cards_are_in_separate_groups,
+    iommu.isolation_is_real,
+    iommu.hardware_is_as_recorded,
+)
+DRIVERS: tuple[CardCheck, ...] = (
+    health.cards_answer,
+    drivers.no_driver_is_stuck,
+    drivers.host_can_spare_the_cards,
+    drivers.no_virtual_functions_are_lost,
+    drivers.functions_are_on_vfio,
+    drivers.kubevirt_knows_the_driver,
+    drivers.no_twin_is_offered,
+    drivers.nvswitches_go_with_the_gpus,
+    health.console_is_elsewhere,
+    health.cards_can_be_reset,
+)
+PERSISTENCE: tuple[CardCheck, ...] = (
+    persistence.binding_survives_a_reboot,
+    persistence.iommu_survives_a_reboot,
+    persistence.no_driver_comes_first,
+)
+
+
+def examine(
+    checks: Iterable[CardCheck], state: HostState, cards: Sequence[Card]
+) -> tuple[Finding, ...]:
+    return tuple(finding for check in checks for finding in check(state, cards))

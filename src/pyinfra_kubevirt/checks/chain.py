@@ -1,0 +1,128 @@
+"""The chain from firmware to a guest's network, and what is known of each link."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+from pyinfra_kubevirt.checks.card_links import DRIVERS, FIRMWARE, GROUP, IOMMU, examine
+from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.hardware.cards import (
+    Card,
+    Selection,
+    gpu_missing,
+    named,
+)
+from pyinfra_kubevirt.hardware.state import HostState
+
+HOST_LINKS = ("firmware", "IOMMU", "group", "drivers", "persistence", "KVM")
+CLUSTER_LINKS = (
+    "cluster",
+    "KubeVirt",
+    "permitted",
+    "advertised",
+    "allocated",
+    "VM",
+    "disk",
+    "network",
+)
+
+
+class Verdict(StrEnum):
+    BROKEN = "broken"
+    WARNING = "warning"
+    UNCHECKED = "not checked"
+    GOOD = "good"
+
+
+_VERDICTS = {
+    Severity.ERROR: Verdict.BROKEN,
+    Severity.WARNING: Verdict.WARNING,
+    Severity.UNCHECKED: Verdict.UNCHECKED,
+}
+
+
+@dataclass(frozen=True)
+class Link:
+    """A link is good only where `seen` says what was seen. `unseen` says why nothing was."""
+
+    findings: tuple[Finding, ...] = ()
+    seen: str = ""
+    unseen: str = ""
+
+    @property
+    def worst(self) -> Finding | None:
+        order = list(_VERDICTS)
+        return min(self.findings, key=lambda each: order.index(each.severity), default=None)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.worst:
+            return _VERDICTS[self.worst.severity]
+        return Verdict.GOOD if self.seen and not self.unseen else Verdict.UNCHECKED
+
+    @property
+    def note(self) -> str:
+        return self.worst.problem.partition("\n")[0] if self.worst else self.unseen or self.seen
+
+    def adding(self, findings: Iterable[Finding]) -> "Link":
+        return replace(self, findings=tuple(dict.fromkeys((*self.findings, *findings))))
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    name: str
+    links: Mapping[str, Link]
+    state: HostState = field(default_factory=HostState)
+    cards: tuple[Card, ...] = ()
+    guests: Mapping[str, str] = field(default_factory=dict)
+    """The VM that holds each card, by the card's address, as the cluster tells it."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for link in self.links.values() for finding in link.findings]
+
+    @property
+    def is_ready(self) -> bool:
+        return not any(finding.is_error for finding in self.findings)
+
+    def holders(self, address: str) -> list[str]:
+        if address in self.guests:
+            return [f"VM {self.guests[address]}"]
+        return [str(holder) for holder in self.state.holders.get(address, ())]
+
+
+def unseen(names: Iterable[str], reason: str) -> dict[str, Link]:
+    return {name: Link(unseen=reason) for name in names}
+
+
+def diagnose_listing(name: str, state: HostState, addresses: Sequence[str]) -> Diagnosis:
+    selection = named(state, addresses or [gpu.address for gpu in state.gpus])
+    if not selection.cards and not selection.findings:
+        selection = Selection(findings=(gpu_missing(state, "the listing has no GPU"),))
+    links = unseen((*HOST_LINKS, *CLUSTER_LINKS), "a listing does not show it")
+    links["firmware"] = links["firmware"].adding(examine(FIRMWARE, state, selection.cards))
+    return Diagnosis(name, links | card_links(state, selection), state, selection.cards)
+
+
+def card_links(state: HostState, selection: Selection) -> dict[str, Link]:
+    cards = selection.cards
+    no_card = "" if cards else "there is no card to check"
+    hides_console = not state.is_root and any(card.gpu.boot_vga for card in cards)
+    return {
+        "IOMMU": Link(
+            examine(IOMMU, state, cards),
+            seen=f"on, with {len({*state.groups, *state.unlisted_members})} groups",
+            unseen="" if state.groups_seen else "there is no listing of the IOMMU groups",
+        ),
+        "group": Link(
+            examine(GROUP, state, cards),
+            seen="nothing that the host uses shares a group with a card",
+            unseen=no_card
+            or ("there is no group" if any(card.gpu.group is None for card in cards) else ""),
+        ),
+        "drivers": Link(
+            (*selection.findings, *examine(DRIVERS, state, cards)),
+            seen="every function is on vfio-pci",
+            unseen="on vfio-pci, but the boot framebuffer needs root" if hides_console else no_card,
+        ),
+    }

@@ -1,0 +1,116 @@
+"""The whole chain, for a host that could be looked at."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pyinfra_kubevirt.checks import host, machine
+from pyinfra_kubevirt.checks.card_links import FIRMWARE, PERSISTENCE, examine
+from pyinfra_kubevirt.checks.chain import CLUSTER_LINKS, Diagnosis, Link, card_links, unseen
+from pyinfra_kubevirt.checks.cluster import LINKS
+from pyinfra_kubevirt.checks.cluster_cards import node_name, permitted_cards
+from pyinfra_kubevirt.checks.guests import GUESTS
+from pyinfra_kubevirt.cluster_state import ClusterState
+from pyinfra_kubevirt.findings import Severity
+from pyinfra_kubevirt.hardware.cards import Card, Selection, candidates, functions_of, select
+from pyinfra_kubevirt.hardware.state import HostState
+from pyinfra_kubevirt.objects import dig
+from pyinfra_kubevirt.settings import Settings
+
+
+def diagnose_host(
+    name: str, state: HostState, settings: Settings, cluster: ClusterState | Link
+) -> Diagnosis:
+    """Where the cluster could not be read, `cluster` is the link that says why."""
+    settings = _with_cards_to_examine(state, settings)
+    selection = select(state, settings)
+    links = _host_links(state, settings, selection)
+    guests = {}
+    if isinstance(cluster, Link):
+        links |= unseen(CLUSTER_LINKS, "the cluster was not read") | {"cluster": cluster}
+    else:
+        links |= _cluster_links(cluster, state, settings)
+        guests = cluster.card_holders(node_name(state, settings))
+    # What only stops our own install is no break in a chain that someone else built.
+    obstacles = host.run(host.INSTALLABLE, state, settings)
+    links["cluster"] = links["cluster"].adding(
+        [
+            *host.run((*host.NODE, *host.SURROUNDINGS, host.root_was_available), state, settings),
+            *(replace(finding, severity=Severity.WARNING) for finding in obstacles),
+        ]
+    )
+    waived = {key: _waiving(link, settings.waived_findings) for key, link in links.items()}
+    return Diagnosis(name, waived, state, selection.cards, guests)
+
+
+def _with_cards_to_examine(state: HostState, settings: Settings) -> Settings:
+    """Where the settings choose no card: those already set aside for guests, or else all."""
+    if all(finding.code != "gpu-not-chosen" for finding in select(state, settings).findings):
+        return settings
+    gpus = candidates(state, settings.gpu_pci_id)
+    gpus = [gpu for gpu in gpus if gpu.on_vfio] or gpus
+    return settings.model_copy(update={"gpu_pci_addresses": tuple(gpu.address for gpu in gpus)})
+
+
+def _host_links(state: HostState, settings: Settings, selection: Selection) -> dict[str, Link]:
+    tables = " and ".join(state.iommu_tables or ())
+    return {
+        "firmware": Link(
+            examine(FIRMWARE, state, selection.cards),
+            seen=f"offers an IOMMU ({tables})" if tables else "offers an IOMMU",
+            unseen="" if tables or state.iommu_is_on else "its ACPI tables cannot be read",
+        ),
+        **card_links(state, selection),
+        "persistence": _persistence(state, selection.cards),
+        "KVM": Link(tuple(machine.kvm_is_available(state, settings)), seen="/dev/kvm is there"),
+    }
+
+
+def _cluster_links(cluster: ClusterState, state: HostState, settings: Settings) -> dict[str, Link]:
+    node = node_name(state, settings)
+    names = sorted({e["resourceName"] for _, e in permitted_cards(cluster, state, settings)})
+    offered = [f"{cluster.allocatable(name, node)} of {name}" for name in names]
+    holders = sorted({guest for name in names for guest in cluster.holders(name, node)})
+    running = sum(dig(vmi, "status", "phase") == "Running" for vmi in cluster.vmis)
+    version = dig(cluster.kubevirt, "status", "observedKubeVirtVersion", default="it")
+    no_kubevirt = "" if cluster.kubevirt else "there is no KubeVirt"
+    no_card = no_kubevirt or ("" if names else "no card is permitted")
+    no_node = "" if cluster.node(node) else "the node was not found"
+    no_pool = "" if cluster.pools else "no address pool; stage 10 connects to a guest"
+    described = {
+        "cluster": (f"node {node} is ready", ""),
+        "KubeVirt": (f"{version} is deployed", ""),
+        "permitted": (f"as {', '.join(names)}", no_card),
+        "advertised": (", ".join(offered), no_card or no_node),
+        "allocated": (
+            f"to {', '.join(holders)}" if holders else "free, and proven in a guest on this boot",
+            no_card or no_node or ("" if _all_offered(cluster, names, node) else "none is offered"),
+        ),
+        "VM": (f"{running} running", no_kubevirt or ("" if running else "no VM is running")),
+        "disk": (f"CDI is ready, with {len(cluster.data_volumes)} volumes", ""),
+        "network": ("the address pool has an announcer; stage 10 connects to a guest", no_pool),
+    }
+    checks = LINKS | {"VM": (*LINKS["VM"], *GUESTS)}
+    return {
+        link: Link((), *described[link]).adding(
+            finding for check in checks[link] for finding in check(cluster, state, settings)
+        )
+        for link in CLUSTER_LINKS
+    }
+
+
+def _all_offered(cluster: ClusterState, names: Sequence[str], node: str) -> bool:
+    return all(cluster.allocatable(name, node) for name in names)
+
+
+def _persistence(state: HostState, cards: Sequence[Card]) -> Link:
+    findings = examine(PERSISTENCE, state, cards)
+    if not cards or not all(function.on_vfio for function in functions_of(cards).values()):
+        return Link(findings, unseen="there is no binding to keep yet")
+    if not state.is_root:
+        return Link(findings, unseen="the boot configuration needs root")
+    return Link(findings, seen="the boot configuration names every function")
+
+
+def _waiving(link: Link, codes: Sequence[str]) -> Link:
+    findings = (f.waived() if f.is_error and f.code in codes else f for f in link.findings)
+    return replace(link, findings=tuple(findings))

@@ -1,0 +1,109 @@
+"""A diagnosis for people and for programs. Lines are never wrapped, so a fix can be pasted."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from textwrap import indent, shorten
+from typing import Any
+
+from click import style
+
+from pyinfra_kubevirt.checks.chain import Diagnosis, Link, Verdict
+from pyinfra_kubevirt.findings import Finding
+from pyinfra_kubevirt.hardware.cards import Card, functions_of
+
+_COLOURS = {
+    Verdict.BROKEN: "red",
+    Verdict.WARNING: "yellow",
+    Verdict.UNCHECKED: "bright_black",
+    Verdict.GOOD: "green",
+}
+_NOTE_WIDTH = 72
+
+
+def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
+    return {
+        "name": diagnosis.name,
+        "ready": diagnosis.is_ready,
+        "functions": sorted(functions_of(diagnosis.cards)),
+        "findings": [
+            {"code": f.code, "severity": f.severity, "problem": f.problem, "remedy": f.remedy}
+            for f in diagnosis.findings
+        ],
+        "links": {name: link.verdict for name, link in diagnosis.links.items()},
+        "cards": [
+            {
+                "address": card.gpu.address,
+                "held_by": diagnosis.holders(card.gpu.address),
+                "functions": [
+                    {"address": f.address, "id": f.pci_id, "group": f.group, "driver": f.driver}
+                    for f in card.functions
+                ],
+            }
+            for card in diagnosis.cards
+        ],
+    }
+
+
+def as_text(diagnosis: Diagnosis) -> str:
+    links = diagnosis.links
+    broken = next((name for name, link in links.items() if link.verdict is Verdict.BROKEN), None)
+    leading = [f for f in links[broken].findings if f.is_error] if broken else []
+    if broken:
+        headline = style(f"{diagnosis.name}: the first broken link is {broken}", "red", bold=True)
+    else:
+        unchecked = sum(link.verdict is Verdict.UNCHECKED for link in links.values())
+        caveat = f", but {unchecked} of {len(links)} were not checked" if unchecked else ""
+        headline = style(f"{diagnosis.name}: no link was found broken{caveat}", bold=True)
+    shown = set(leading)
+    others = [finding for finding in diagnosis.findings if finding not in shown]
+    others.sort(key=lambda finding: not finding.is_error)
+    blocks = [
+        _findings(leading),
+        "\n".join(_link_row(name, link) for name, link in links.items()),
+        card_table(diagnosis, diagnosis.cards),
+        _findings(others),
+    ]
+    return "\n\n".join([headline, *(indent(block, "  ") for block in blocks if block)])
+
+
+def card_table(diagnosis: Diagnosis, cards: Sequence[Card]) -> str:
+    rows = [("Card", "Function", "Id", "Group", "Driver", "Held by", "Name")]
+    state = diagnosis.state
+    nobody = "-" if state.is_root and not state.is_listing else "not seen"
+    for card in cards:
+        for function in card.functions:
+            rows.append(
+                (
+                    card.gpu.address if function is card.functions[0] else "",
+                    function.address,
+                    function.pci_id,
+                    "-" if function.group is None else str(function.group),
+                    function.driver or "none",
+                    ", ".join(diagnosis.holders(function.address)) or nobody,
+                    function.name,
+                )
+            )
+    if not any(row[-1] for row in rows[1:]):
+        return "\n".join(_aligned([row[:-1] for row in rows])) if cards else ""
+    return "\n".join(_aligned(rows))
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _link_row(name: str, link: Link) -> str:
+    codes = ", ".join(dict.fromkeys(finding.code for finding in link.findings))
+    note = codes or shorten(link.note, _NOTE_WIDTH, placeholder=" ...")
+    return f"{name:<13}{style(f'{link.verdict:<13}', _COLOURS[link.verdict])}{note}"
+
+
+def _findings(findings: Iterable[Finding]) -> str:
+    """Findings that follow each other with one fix give it once."""
+    blocks = []
+    for remedy, run in groupby(findings, key=lambda finding: finding.remedy):
+        lines = [f"{f.severity} [{f.code}] {f.problem}".replace("\n", "\n    ") for f in run]
+        blocks.append("\n".join([*lines, indent(f"Fix: {remedy}", "    ")]))
+    return "\n".join(blocks)
