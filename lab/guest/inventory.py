@@ -7,13 +7,13 @@ from typing import Any
 from lab.guest import hardware
 from lab.guest.disk import MIRROR_URL, USER
 from lab.guest.images import ETCD_TAG
-from lab.guest.machine import Guest
+from lab.guest.machine import IMAGE_PATH, Guest
 from lab.guest.supplies import signing_key
 from lab.programs import KUBERNETES_VERSION
+from lab.standin import mirror
 
 RESOURCE_NAME = "lab.example/display"
 VM_NAME = "windows"
-IMAGE_PATH = f"/home/{USER}/guest.qcow2"
 
 AUDIT_FOLDER = "/var/log/lab-audit"
 PATIENCE = "10m"
@@ -61,6 +61,7 @@ KUBEADM_OVERRIDES = {
 
 
 def settings(guest: Guest) -> dict[str, Any]:
+    downloads = guest.folder / "downloads"
     return {
         "ssh_hostname": "127.0.0.1",
         "ssh_port": guest.ssh_port,
@@ -84,6 +85,13 @@ def settings(guest: Guest) -> dict[str, Any]:
         "registry_mirror": MIRROR_URL,
         "kubeadm_overrides": KUBEADM_OVERRIDES,
         "kubeadm_skip_phases": ["addon/coredns"],
+        "download_mirror": str(downloads),
+        "download_digests": mirror.build(downloads),
+        "windows_vm_image_remote_path": IMAGE_PATH,
+        "windows_vm_name": VM_NAME,
+        "windows_vm_cpus": 1,
+        "windows_vm_memory": "1Gi",
+        "windows_vm_timezone": "Europe/Paris",
     }
 
 

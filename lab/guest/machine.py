@@ -19,9 +19,11 @@ from lab.guest.cache import recipe_key
 from lab.guest.disk import USER, base_disk
 from lab.guest.supplies import supplies_disk
 from lab.guest.tools import LabError, install_missing, run, say
+from lab.rig.images import make_qcow2
 
 LAB = Path(__file__).parents[1]
 CODE_FOR_GUEST = [LAB / "__init__.py", LAB / "standin", LAB / "guest" / "inside"]
+IMAGE_PATH = f"/home/{USER}/guest.qcow2"
 BOOT_TIMEOUT = 600
 
 
@@ -56,6 +58,9 @@ class Guest:
             self._start()
         self.wait_until("SSH", lambda: self.ssh("true").returncode == 0)
         self._send_code()
+        if self.ssh(f"test -e {IMAGE_PATH}").returncode:
+            image = make_qcow2(self.folder / "image.qcow2")
+            self._send(image.read_bytes(), f"install -o {USER} -m 644 /dev/stdin {IMAGE_PATH}")
 
     def stop(self, *, cleanly: bool = True) -> None:
         """Power off, keeping the disk. Not `cleanly` is a power cut."""
@@ -203,9 +208,12 @@ class Guest:
             "rm -rf /opt/lab; mkdir /opt/lab; tar -xom -C /opt/lab; "
             f"sh /opt/lab/lab/guest/inside/install.sh; printf {key} > /opt/lab/key"
         )
+        self._send(buffer.getvalue(), script)
+
+    def _send(self, content: bytes, script: str) -> None:
         command = [*self.ssh_command(), f"sudo sh -ec {shlex.quote(script)}"]
-        if subprocess.run(command, input=buffer.getvalue()).returncode:
-            raise LabError("could not install the mirror and the stand-ins in the guest.")
+        if subprocess.run(command, input=content).returncode:
+            raise LabError(f"could not set the guest up: `{script}` failed.")
 
 
 def _without_bytecode(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
