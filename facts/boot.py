@@ -20,7 +20,7 @@ class BootSetup(FactBase[BootState]):
         return script("boot")
 
     def process(self, output: Iterable[str]) -> BootState:
-        seen = sections(output, self.command())
+        seen = sections(output)
         programs = {path.rpartition("/")[2] for path in seen["programs"]}
         locked = asking_for_a_passphrase(seen["crypttab"])
         if set(seen["zfs encryption"]) - {"off", "-"}:

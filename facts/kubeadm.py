@@ -49,7 +49,9 @@ echo '# sources'
 grep -rlE --include '*.list' --include '*.sources' -e "$listed" /etc/apt/sources.list*
 home=$(getent passwd "$user" | cut -d: -f6)
 echo '# home'; printf '%s\\n' "$home"
-echo '# digests'; sha256sum {kubeadm.ADMIN_CONF} {" ".join(f'"$home"/{k}' for k in KUBECONFIGS)}
+echo '# digests'
+sha256sum {kubeadm.ADMIN_CONF} {" ".join(f'"$home"/{k}' for k in KUBECONFIGS)}
+echo '# key'
 """
 
 
@@ -71,11 +73,11 @@ class NodeSetup(FactBase[NodeState]):
         pattern = re.sub(r"[][.*+?(){}|^$]", r"\\\g<0>", place)
         return (
             f"user={quote(user)} listed={quote(f'^[^#]*[/@]{pattern}/?([[:space:]]|$)')}\n"
-            f"{{{_SCRIPT}echo '# key'; {fetch_key(repository, 5)} | base64 -w0; echo; }} 2>/dev/null"
+            f"{{{_SCRIPT}{fetch_key(repository, 5)} | base64 -w0; echo; }} 2>/dev/null"
         )
 
     def process(self, output: Iterable[str]) -> NodeState:
-        seen = sections(output, f"{_SCRIPT} echo '# key'")
+        seen = sections(output)
         programs = {path.rpartition("/")[2] for path in seen["programs"]}
         times = {path: float(time) for path, time in map(str.split, seen["times"])}
         others = {f"namespace {name}" for name in seen["namespaces"] if name != "k8s.io"}

@@ -97,9 +97,10 @@ def listed_initramfs(session: Session) -> dict[str, InitramfsEntry]:
     """What the next boot's image holds. Listing takes seconds, so the record keeps the result."""
     path = _next_boot(session).initramfs
     image = session.fact(BootSetup).images.get(path)
-    if image is None or not (_bound_at_boot(session) or _files.read_record(session).initramfs):
+    record = _files.read_record(session)
+    if image is None or not (_bound_at_boot(session) or record.wrote(paths.UDEV_RULE)):
         return {}
-    known = _files.read_record(session).initramfs.get(path)
+    known = record.initramfs.get(path)
     if known is None or known.stamp != image.stamp:
         known = InitramfsEntry(stamp=image.stamp, binding=session.fact(InitramfsBinding, path))
     return {path: known}

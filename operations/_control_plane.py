@@ -11,6 +11,7 @@ from pyinfra_kubevirt.operations import _files
 from pyinfra_kubevirt.operations._cluster import converge, upstream
 from pyinfra_kubevirt.operations._containerd import missing_consent
 from pyinfra_kubevirt.operations._node import node_state
+from pyinfra_kubevirt.operations._packages import conflicting_sources
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
 
 _CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
@@ -19,7 +20,11 @@ _CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 def obstacles(session: Session) -> list[Finding]:
     """What stage 02 would refuse, found before anything is changed."""
     wanted = kubeadm.documents(session.settings, session.node_name)
-    return [*kubeadm.conflicts(node_state(session).cluster, wanted), *missing_consent(session)]
+    return [
+        *kubeadm.conflicts(node_state(session).cluster, wanted),
+        *missing_consent(session),
+        *conflicting_sources(session),
+    ]
 
 
 @step

@@ -1,16 +1,27 @@
 """The packages of a node, and the repository that Kubernetes' own come from."""
 
 from base64 import b64decode
+from collections.abc import Iterator
 from shlex import join
 
 from pyinfra_kubevirt.facts.kubeadm import fetch_key
-from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.hostplan import openpgp, packages, paths
 from pyinfra_kubevirt.hostplan.files import File, masked
 from pyinfra_kubevirt.operations import _apt, _files
 from pyinfra_kubevirt.operations._node import node_state
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 from pyinfra_kubevirt.templates import render
+
+
+def conflicting_sources(session: Session) -> Iterator[Finding]:
+    url = masked(packages.repository_url(session.settings))
+    if others := [path for path in node_state(session).apt_sources if path != paths.APT_SOURCE]:
+        yield Finding(
+            "apt-source-conflict",
+            f"{', '.join(others)} already lists {url}, and apt rejects a second entry",
+            f"Remove that entry. We keep ours in {paths.APT_SOURCE}.",
+        )
 
 
 @step
@@ -32,12 +43,6 @@ def repository(session: Session) -> Steps:
     url = packages.repository_url(session.settings)
     fingerprint = session.settings.kubernetes_apt_key_fingerprint
     state = node_state(session)
-    if others := [path for path in state.apt_sources if path != paths.APT_SOURCE]:
-        raise Refusal.of(
-            "apt-source-conflict",
-            f"{', '.join(others)} already lists {masked(url)}, and apt rejects a second entry",
-            f"Remove that entry. We keep ours in {paths.APT_SOURCE}.",
-        )
     wanted = {paths.APT_SOURCE: render("kubernetes.list", url=url)}
     key = _pinned(session, state.served_key) if state.served_key else _kept(session)
     if key:

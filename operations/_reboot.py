@@ -13,9 +13,10 @@ from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.hardware.cards import functions_of
 from pyinfra_kubevirt.hostplan import boot, paths
 from pyinfra_kubevirt.hostplan.kubeadm import Progress
+from pyinfra_kubevirt.kube.errors import UNREACHABLE, ApiError
 from pyinfra_kubevirt.operations import _boot, _files
 from pyinfra_kubevirt.operations._node import node_state
-from pyinfra_kubevirt.operations._power import running_guests, shut_down_for_reboot
+from pyinfra_kubevirt.operations._power import resume_guests, running_guests, shut_down_for_reboot
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 from pyinfra_kubevirt.runtime.shell import ConnectionLost
 
@@ -29,7 +30,7 @@ def reasons(session: Session) -> list[str]:
 
 def warnings(session: Session) -> list[Finding]:
     """Said before any change: why the run will stop short of the reboot."""
-    hindrances = _hindrances(session) if reasons(session) else []
+    hindrances = _hindrances(session, _guests(session)) if reasons(session) else []
     return [replace(each, severity=Severity.WARNING) for each in hindrances]
 
 
@@ -40,7 +41,8 @@ def if_owed(session: Session) -> Steps:
     is_prepared, boot_id = _boot.is_prepared(session), session.host_state.boot_id
     if is_prepared and _files.read_record(session).prepared_in_boot not in (None, boot_id):
         raise _did_not_help(session, because)
-    hindrances = _hindrances(session)
+    guests = _guests(session)
+    hindrances = _hindrances(session, guests)
     if not session.previewing:
         if not is_prepared:
             raise Refusal.of(
@@ -61,7 +63,6 @@ def if_owed(session: Session) -> Steps:
     if hindrances:
         yield Change(f"stop here until you reboot the host, because {because}")
         return
-    guests = _guests(session)
     first = f"shut down {', '.join(guests)} and " if guests else ""
     yield Change(f"{first}reboot, because {because}")
     if guests:
@@ -69,14 +70,20 @@ def if_owed(session: Session) -> Steps:
     _reboot(session, boot_id)
     if remaining := reasons(session):
         raise _did_not_help(session, " and ".join(remaining))
+    if session.settings.allow_guest_shutdown and _has_cluster(session):
+        # An earlier run may have died between stopping a guest and asking for its start.
+        yield from resume_guests(session)
 
 
-def _hindrances(session: Session) -> list[Finding]:
+def _hindrances(session: Session, guests: list[str]) -> list[Finding]:
     waived = session.settings.waived_findings
-    return [*_forbidden(session), *(each for each in _risks(session) if each.code not in waived)]
+    return [
+        *_forbidden(session, guests),
+        *(each for each in _risks(session) if each.code not in waived),
+    ]
 
 
-def _forbidden(session: Session) -> Iterator[Finding]:
+def _forbidden(session: Session, guests: list[str]) -> Iterator[Finding]:
     if session.shell.link.is_local:
         problem = "the host needs a reboot, which would end this very run"
         yield Finding("reboot-not-allowed", problem, f"Run over SSH, or {_BY_HAND}.")
@@ -85,9 +92,8 @@ def _forbidden(session: Session) -> Iterator[Finding]:
         yield Finding("reboot-not-allowed", problem, f"Set allow_reboot=True, or {_BY_HAND}.")
     if session.settings.allow_guest_shutdown:
         return
-    guests, processes = _guests(session), session.fact(BootSetup).qemu_processes
-    if processes > len(guests):
-        guests.append(f"{processes - len(guests)} under QEMU that the cluster does not list")
+    if (unlisted := session.fact(BootSetup).qemu_processes - len(guests)) > 0:
+        guests = [*guests, f"{unlisted} under QEMU that no cluster lists"]
     if guests:
         yield Finding(
             "guests-running",
@@ -113,12 +119,20 @@ def _risks(session: Session) -> Iterator[Finding]:
         )
 
 
+def _has_cluster(session: Session) -> bool:
+    return node_state(session).cluster.progress is Progress.INITIALISED
+
+
 def _guests(session: Session) -> list[str]:
     """A cluster that is down lists none. Their QEMU processes still count."""
-    state = node_state(session)
-    if state.cluster.progress is Progress.INITIALISED and state.service("kubelet").is_active:
+    if not (_has_cluster(session) and node_state(session).service("kubelet").is_active):
+        return []
+    try:
         return running_guests(session)
-    return []
+    except ApiError as error:
+        if error.status != UNREACHABLE or session.fact(BootSetup).qemu_processes:
+            raise
+        return []
 
 
 def _reboot(session: Session, boot_id: str) -> None:

@@ -1,8 +1,10 @@
 """The connection to a host, as far as pyinfra does not manage it: health, and raw streams."""
 
+import logging
 import socket
 import subprocess
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 import gevent
@@ -83,17 +85,14 @@ class Link:
         with self._reconnecting:
             if self.is_up:
                 return True
-            # paramiko logs a traceback for every half-started sshd that it meets.
-            log = paramiko.util.get_logger("paramiko.transport")
-            was_disabled, log.disabled = log.disabled, True
-            try:
-                with suppress(ConnectError, *DROPPED), gevent.Timeout(30, False):
+            with _paramiko_muted():
+                with suppress(ConnectError, *DROPPED), gevent.Timeout(30, TimeoutError):
                     self.host.connector.connect()
-            finally:
-                log.disabled = was_disabled
-            if self.transport is None or not self.transport.is_authenticated():
-                self.close()
-                return False
+                if self.transport is None or not self.transport.is_authenticated():
+                    self.close()
+                    # The transport's own thread complains only once it is given a turn.
+                    gevent.sleep(0.1)
+                    return False
             clear_askpass_cache(self.host)
             self._tune()
             return True
@@ -123,6 +122,17 @@ class Link:
             if hasattr(socket, "TCP_USER_TIMEOUT"):
                 # Without it a host that vanishes holds a command for a quarter of an hour.
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 120_000)
+
+
+@contextmanager
+def _paramiko_muted() -> Iterator[None]:
+    """It logs a traceback for every half-started sshd. Each caller has a filter of its own."""
+    log, mute = logging.getLogger("paramiko.transport"), logging.Filter("nothing")
+    log.addFilter(mute)
+    try:
+        yield
+    finally:
+        log.removeFilter(mute)
 
 
 def read_line(stream: Stream) -> str:
