@@ -54,7 +54,7 @@ def metrics_answer(session: Session) -> None:
         timeout=0 if session.previewing else session.settings.wait_timeout,
         code="metrics-silent",
         remedy="See `kubectl -n kube-system logs deploy/metrics-server`. kubeadm's kubelets sign "
-        "their own certificates, so leave metrics_server_verify_kubelet off unless you replaced them.",
+        "their own certificates, so metrics_server_verify_kubelet cannot work with them.",
     )
 
 

@@ -100,7 +100,7 @@ def _pod(pod: Object) -> Status:
     scheduled = condition(pod, "PodScheduled")
     if scheduled.get("reason") == "Unschedulable":
         # A new node is tainted until its network is up, however long the pull takes.
-        passing = "not-ready" in scheduled.get("message", "")
+        passing = "untolerated taint" in scheduled.get("message", "")
         return (progressing if passing else stuck)(explained(scheduled))
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
     troubles = [trouble for each in containers if (trouble := _container_trouble(each))]

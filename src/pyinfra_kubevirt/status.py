@@ -49,4 +49,5 @@ def worst(statuses: list[Status]) -> Status:
 
 
 def explained(condition: Object) -> str:
-    return ": ".join(filter(None, (condition.get("reason"), condition.get("message"))))
+    told = ": ".join(filter(None, (condition.get("reason"), condition.get("message"))))
+    return told or (f"{condition['type']} is {condition['status']}" if "type" in condition else "")

@@ -9,7 +9,8 @@ _KUBEVIRT = "https://github.com/kubevirt/kubevirt/releases/download/{version}/"
 
 _MANIFEST_URLS = {
     "calico": f"{_RAW}/projectcalico/calico/{{version}}/manifests/calico.yaml",
-    "local-path": f"{_RAW}/rancher/local-path-provisioner/{{version}}/deploy/local-path-storage.yaml",
+    "local-path": f"{_RAW}/rancher/local-path-provisioner/{{version}}/"
+    "deploy/local-path-storage.yaml",
     "kubevirt": f"{_KUBEVIRT}kubevirt-operator.yaml",
     "cdi": "https://github.com/kubevirt/containerized-data-importer/releases/download/"
     "{version}/cdi-operator.yaml",

@@ -101,14 +101,14 @@ def requests_can_be_met(
             if permitted is not None and asked not in names:
                 yield Finding(
                     "request-not-permitted",
-                    f"{guest} asks for {asked}; permitted are: {', '.join(sorted(names)) or 'none'}",
-                    "Make the guest's deviceName equal a permitted resourceName, letter for letter.",
+                    f"{guest} asks for {asked}; permitted: {', '.join(sorted(names)) or 'none'}",
+                    "Make the guest's deviceName equal a permitted resourceName exactly.",
                 )
             elif not any(cluster.allocatable(asked, n["metadata"]["name"]) for n in cluster.nodes):
                 yield Finding(
                     "request-not-offered",
                     f"{guest} asks for {asked}, which no node offers",
-                    "Compare with `kubectl describe node`: a plugin's upgrade can rename a resource.",
+                    "Compare with `kubectl describe node`: upgrading a plugin can rename it.",
                 )
 
 
@@ -128,7 +128,7 @@ def cards_are_advertised(
             if not actual:
                 yield Finding(
                     "provider-missing",
-                    f"KubeVirt leaves {resource} to an external plugin, and none offers it on {node}",
+                    f"KubeVirt leaves {resource} to an external plugin; none offers it on {node}",
                     "Install that plugin, or remove externalResourceProvider from the entry.",
                 )
         elif not expected and not actual:
@@ -187,7 +187,7 @@ def received_cards(
             yield Finding(
                 "wrong-function",
                 f"{guest_of(launcher)} received {device or address} as {resource}; it is no GPU",
-                "Give each function of a card a resource name of its own, and restart virt-handler.",
+                "Give each function of a card its own resource name, and restart virt-handler.",
             )
 
 
@@ -202,7 +202,7 @@ def no_guest_waits_for_a_held_card(
         if holders and len(holders) >= total and (waiting := cluster.waiting_for(resource)):
             yield Finding(
                 "cards-all-held",
-                f"{', '.join(dict.fromkeys(waiting))} waits for {resource}; all {total} are held by "
+                f"{', '.join(dict.fromkeys(waiting))} waits for {resource}; its cards are held by "
                 + ", ".join(dict.fromkeys(holders)),
                 "Stop a guest that holds one: `virtctl stop -n NAMESPACE NAME`.",
                 Severity.WARNING,

@@ -131,7 +131,7 @@ def volumes_fill(cluster: ClusterState, host: HostState, settings: Settings) -> 
             yield Finding(
                 "volume-without-claim",
                 f"{name} names no access mode, and CDI knows none for its storage class",
-                "Recreate it with spec.storage.accessModes [ReadWriteOnce] and volumeMode Filesystem.",
+                "Recreate it with spec.storage.accessModes set, such as [ReadWriteOnce].",
             )
         elif phase == "WaitForFirstConsumer" and "upload" in dig(
             volume, "spec", "source", default={}

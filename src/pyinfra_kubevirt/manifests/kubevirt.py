@@ -123,5 +123,5 @@ def _read_owned(live: Object | None) -> Object:
     raise Refusal.of(
         "record-unreadable",
         f"the KubeVirt CR's annotation {OWNED} is damaged, or from a newer release",
-        "Upgrade pyinfra-kubevirt. Or delete the annotation: every entry is then kept as another's.",
+        "Upgrade pyinfra-kubevirt. Or delete the annotation: all entries then count as another's.",
     )

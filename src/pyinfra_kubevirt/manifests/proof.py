@@ -10,7 +10,7 @@ from pyinfra_kubevirt.settings import Settings
 
 
 def guest_script(pci_id: str, bars: Iterable[int], nonce: str) -> str:
-    """`bars` are the memory BARs that the host sees: a guest kernel may hide one it cannot place."""
+    """`bars` are the memory BARs that the host sees: a guest may hide one it cannot place."""
     body = files(__package__).joinpath("proof.sh").read_text()
     code = [line for line in body.splitlines() if not line.lstrip().startswith("#")]
     given = f"id={pci_id} bars='{' '.join(map(str, bars))}' nonce={nonce}"

@@ -74,7 +74,7 @@ def _verify(download: Download, actual: str) -> None:
             "download-mismatch",
             f"{_shown(download)} is not the pinned file\n"
             f"expected sha256 {download.sha256}\nreceived sha256 {actual}",
-            "Check the mirror or proxy. If you trust this file, set its digest in download_digests.",
+            "Check the mirror or proxy. If you trust this file, put it in download_digests.",
         )
 
 

@@ -52,6 +52,8 @@ def _pool(value: object) -> str:
 
 
 class KubernetesSettings(Section):
+    """Kubernetes."""
+
     platform: Literal["kubeadm"] = Field("kubeadm", description="Where the cluster comes from.")
     kubernetes_version: Version = Field("v1.35.10", description="Installed and held.")
     kubernetes_apt_url: Url | None = Field(
@@ -89,6 +91,8 @@ class KubernetesSettings(Section):
 
 
 class AddonSettings(Section):
+    """Add-ons."""
+
     calico_version: Version = Field("v3.32.1", description="The pod network.")
     local_path_version: Version = Field("v0.0.37", description="The storage provisioner.")
     kubevirt_version: Version = Field("v1.8.4", description="KubeVirt and virtctl.")
@@ -106,6 +110,8 @@ class AddonSettings(Section):
 
 
 class SourceSettings(Section):
+    """Where files and images come from."""
+
     download_mirror: Text | None = Field(
         None, description="A URL or a folder on the controller, as `<component>/<version>/<file>`."
     )

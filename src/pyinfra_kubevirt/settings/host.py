@@ -16,6 +16,8 @@ from pyinfra_kubevirt.settings.values import (
 
 
 class HostSettings(Section):
+    """Consent, patience and waivers."""
+
     allow_reboot: bool = Field(False, description="Let stage 00 reboot the host when it must.")
     allow_guest_shutdown: bool = Field(
         False, description="Let a reboot shut down the guests that run on the host."
@@ -29,6 +31,8 @@ class HostSettings(Section):
 
 
 class GpuSettings(Section):
+    """Cards."""
+
     gpu_pci_addresses: Many[PciAddress] = Field(
         (), description="The cards to pass through. Unset, the host's only idle GPU."
     )

@@ -1,0 +1,107 @@
+"""`manifest.apply` on its own, through the pyinfra command, and how it reaches the cluster."""
+
+import base64
+import hashlib
+
+import pytest
+
+from tests.rig.expect import quiet, refused, succeeded
+
+MARKER = "marker-5f0c1e"
+WIDGETS = """
+apiVersion: example.com/v1
+kind: Widget
+metadata: {name: first, namespace: shop}
+spec: {address: 0000:01:00.0, mac: 52:54:00:12:34:56, since: 2024-01-01, sign: =}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: widgets.example.com}
+spec:
+  group: example.com
+  scope: Namespaced
+  names: {plural: widgets, kind: Widget}
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    schema:
+      openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}
+---
+apiVersion: v1
+kind: Namespace
+metadata: {name: shop}
+"""
+
+
+@pytest.fixture
+def deploy(tmp_path):
+    def write(**arguments):
+        path = tmp_path / "deploy.py"
+        path.write_text(
+            "from pyinfra_kubevirt.operations import manifest\n"
+            f"manifest.apply(name='Apply', **{arguments!r})\n"
+        )
+        return path
+
+    return write
+
+
+def core(kind, name, **fields):
+    return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **fields}
+
+
+def test_a_bundle_is_applied_in_dependency_order_with_its_text_intact(rig, deploy, tmp_path):
+    source = tmp_path / "widgets.yaml"
+    source.write_text(WIDGETS)
+    file = deploy(src=str(source), wait=False)
+    assert "create Widget shop/first" in succeeded(rig.pyinfra(file, "--dry"))
+    assert rig.writes() == []
+    succeeded(rig.pyinfra(file))
+    widget = rig.api.request("GET", "/apis/example.com/v1/namespaces/shop/widgets/first")
+    assert widget["spec"] == {
+        "address": "0000:01:00.0",
+        "mac": "52:54:00:12:34:56",
+        "since": "2024-01-01",
+        "sign": "=",
+    }
+    quiet(rig, file)
+    unknown = refused(rig.pyinfra(deploy(src=str(source)), wait_timeout=1), "not-ready")
+    assert "no rule for this kind" in unknown
+
+
+def test_a_wrong_digest_names_both_and_leaves_nothing_in_the_cache(rig, deploy, tmp_path):
+    source = tmp_path / "tampered.yaml"
+    source.write_text(WIDGETS)
+    output = refused(rig.pyinfra(deploy(src=str(source), sha256="0" * 64)), "download-mismatch")
+    assert "0" * 64 in output
+    assert hashlib.sha256(WIDGETS.encode()).hexdigest() in output
+    assert [path for path in (rig.home / ".cache").rglob("*") if path.is_file()] == []
+
+
+def test_a_misspelt_field_is_final(rig, deploy):
+    before = len(rig.requests())
+    output = refused(
+        rig.pyinfra(deploy(objects=[core("ConfigMap", "typo", date={})])), "api-refused"
+    )
+    assert ".date" in output
+    assert len([each for each in rig.requests()[before:] if each.startswith("patch")]) == 1
+
+
+def test_secrets_and_the_admin_key_show_in_no_output(rig, deploy):
+    succeeded(rig.pyinfra(deploy(objects=[core("Secret", "s", stringData={"key": f"{MARKER}-a"})])))
+    file = deploy(objects=[core("Secret", "s", stringData={"key": f"{MARKER}-b"})])
+    output = succeeded(rig.pyinfra(file, "--dry", "-vvv", "--debug"))
+    output += succeeded(rig.pyinfra(file, "--diff", "-vvv", "--debug"))
+    assert "+  key: (secret, changed)" in output
+    key = rig.server.kubeconfig.read_text().partition("client-key-data")[2][20:60]
+    for secret in (MARKER, base64.b64encode(MARKER.encode()).decode()[:12], key):
+        assert secret not in output
+
+
+def test_it_works_where_sudo_wants_a_password(rig, deploy):
+    rig.hosts[0].require_sudo_password("sesame")
+    file = deploy(objects=[core("ConfigMap", "by-sudo")])
+    refused(rig.pyinfra(file, _sudo_password="wrong"), "no-root")
+    succeeded(rig.pyinfra(file, _sudo_password="sesame"))
+    assert rig.api.get("ConfigMap", "by-sudo", "default")
