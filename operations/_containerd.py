@@ -11,6 +11,10 @@ from pyinfra_kubevirt.operations._node import node_state, note_service
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 from pyinfra_kubevirt.templates import render
 
+# The touch: a file dated in the future would make the restart look owed for ever.
+_RESTART = f"""touch {paths.CONTAINERD_CONFIG}
+systemctl restart containerd || {{ journalctl -u containerd -n 10 -o cat >&2; exit 1; }}"""
+
 
 def missing_consent(session: Session) -> Iterator[Finding]:
     users = node_state(session).containerd.other_users
@@ -41,14 +45,15 @@ def configured(session: Session) -> Steps:
     if restart and (config := wanted[paths.CONTAINERD_CONFIG]):
         _try_out(session, config)
     note_service(session, "containerd")
+    before = _files.current(session, paths.CONTAINERD_CONFIG)
     _files.write(session, wanted)
-    script = "systemctl enable --quiet containerd"
-    if restart:
-        # The touch: a file dated in the future would make the restart look owed for ever.
-        script += f"""
-touch {paths.CONTAINERD_CONFIG}
-systemctl restart containerd || {{ journalctl -u containerd -n 10 -o cat >&2; exit 1; }}"""
-    session.shell.run(script, doing="starting containerd")
+    session.shell.run("systemctl enable --quiet containerd", doing="enabling containerd")
+    if restart and not (result := session.shell.attempt(_RESTART)).ok:
+        # Others may depend on it.
+        _files.write(session, {paths.CONTAINERD_CONFIG: before})
+        session.shell.attempt("systemctl reset-failed containerd; systemctl restart containerd")
+        doing = "starting containerd (its earlier configuration is back in place)"
+        raise session.shell.failure(doing, masked(result.tail))
 
 
 def _wanted(session: Session) -> _files.Wanted:

@@ -46,7 +46,7 @@ def init(session: Session) -> Steps:
         return
     kubelet = state.service("kubelet")
     if not (kubelet.is_enabled and kubelet.is_active):
-        session.plan(*([] if kubelet.is_active else ["api-unreachable", "cluster-absent"]))
+        session.plan("api-unreachable")
         yield Change("start the kubelet, now and at boot")
         note_service(session, "kubelet")
         session.shell.run("systemctl enable --quiet --now kubelet", doing="starting the kubelet")

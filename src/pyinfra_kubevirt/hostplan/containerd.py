@@ -26,6 +26,9 @@ def configuration(existing: File | None, settings: Settings) -> File:
         theirs = tomllib.loads(existing.content.decode()) if existing else {}
     except ValueError as error:
         raise _unusable(f"it is not TOML: {error}", "Correct it") from None
+    for key, kind in (("version", int), ("plugins", dict), ("disabled_plugins", list)):
+        if not isinstance(theirs.get(key, kind()), kind):
+            raise _unusable(f"its {key} has the wrong type", "Correct it")
     ours = _at_least_version_2(deepcopy(theirs))
     if disabled := ours.get("disabled_plugins"):
         ours["disabled_plugins"] = [n for n in disabled if n not in (_CRI, _RUNTIME, _IMAGES)]

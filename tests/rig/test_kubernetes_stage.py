@@ -1,0 +1,188 @@
+"""Stage 02 with real apt and dpkg. lab/rig/bare.py says what stands in."""
+
+import fcntl
+import json
+import os
+import shutil
+import tomllib
+
+import pytest
+
+from lab.programs import KUBERNETES_VERSION
+from lab.rig import Card
+from lab.rig.bare import bare_host
+from pyinfra_kubevirt.hostplan import paths
+from tests.rig.apt_repository import served
+from tests.rig.expect import quiet, refused, succeeded
+
+STAGE = "deploys/s02_kubernetes.py"
+KUBECONFIG, BESIDE = "/home/ubuntu/.kube/config", "/home/ubuntu/.kube/pyinfra-kubevirt.conf"
+TOKEN = "abcdef.0123456789abcdef"
+
+pytestmark = pytest.mark.skipif(
+    not all(map(shutil.which, ("apt-get", "gpg", "gpg-agent", "curl"))),
+    reason="needs apt, gpg and curl",
+)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    with served(tmp_path_factory.mktemp("apt")) as repository:
+        yield repository
+
+
+@pytest.fixture
+def host(rig, repository):
+    with bare_host(rig, Card()) as host:
+        host.write("/etc/apt/sources.list", f"deb [trusted=yes] {repository.url}/distro ./\n")
+        host.data["kubernetes_apt_url"] = f"{repository.url}/kubernetes"
+        host.data["kubernetes_apt_key_fingerprint"] = repository.fingerprint
+        host.data["kubeadm_skip_phases"] = ["addon"]
+        yield host
+    repository.sign(repository.fingerprint)
+
+
+def packages_on(host):
+    listing = host.ssh("dpkg-query -W -f '${Package} ${Version} ${db:Status-Abbrev}\\n'").output
+    return {name: (v, status) for name, v, status in map(str.split, listing.splitlines())}
+
+
+def test_preview_install_and_quiet_rerun(rig, host, repository):
+    both = ("deploys/s00_host.py", STAGE)
+    before, fstab = host.contents(), host.path(paths.FSTAB).read_text()
+    preview = succeeded(rig.pyinfra(*both, "--dry"))
+    for expected in ("-/swap.img none swap", "+SystemdCgroup = true", "Would create the cluster"):
+        assert expected in preview
+    assert host.contents() == before
+
+    succeeded(rig.pyinfra(*both))
+    assert packages_on(host)["kubelet"] == (f"{KUBERNETES_VERSION}-2.1", "hi")
+    trusted = repository.keys.fingerprints("--show-keys", host.path(paths.APT_KEYRING))
+    assert trusted == [repository.fingerprint]
+    assert "swap.img" not in host.path("/proc/swaps").read_text()
+    assert host.path("/proc/sys/fs/inotify/max_user_instances").read_text() == "8192\n"
+    assert "max_user_watches = 2000000" in host.path(paths.SYSCTLS).read_text()
+    assert host.path(KUBECONFIG).read_text() == rig.server.kubeconfig.read_text()
+    assert host.path(KUBECONFIG).stat().st_mode & 0o777 == 0o600
+
+    record = json.loads(host.path(paths.RECORD).read_text())
+    assert record["cluster"] == {"origin": "created"}
+    assert record["packages"]["containerd"] == {"version_before": None, "held_before": False}
+    assert record["swap"]["fstab_lines"] == ["/swap.img none swap sw 0 0"]
+    assert host.path(record["files"][paths.FSTAB]["original"]).read_text() == fstab
+
+    built = host.contents()
+    quiet(rig, *both)
+    commands = len(host.commands())
+    succeeded(rig.pyinfra(*both))
+    # The lock, the snapshot, admin.conf, and three facts of these stages.
+    assert len(host.commands()) - commands == 6
+    refused(rig.pyinfra(STAGE, kubernetes_version="1.35.0"), "kubernetes-version-differs")
+    refused(rig.pyinfra(*both, pod_cidr="10.200.0.0/16"), "cluster-different")
+    assert host.contents() == built
+
+
+def test_drift_is_mended_and_an_owed_restart_is_noticed(rig, host, repository):
+    succeeded(rig.pyinfra(STAGE, registry_mirror="http://127.0.0.1:9"))
+    assert "127.0.0.1:9" in host.path(paths.REGISTRY_MIRROR).read_text()
+    host.prepare("apt-mark unhold kubelet; rm /run/rig/units/kubelet.*")
+    # As if the last run had died between writing the file and the restart.
+    os.utime(host.path("/run/containerd/containerd.sock"), (1, 1))
+    key = host.path(paths.APT_KEYRING).read_bytes()
+    repository.keys.gpg("--quick-set-expire", repository.fingerprint, "50y")
+    repository.sign(repository.fingerprint)
+
+    succeeded(rig.pyinfra(STAGE))
+    assert host.calls("systemctl restart") == ["systemctl restart containerd"]
+    assert packages_on(host)["kubelet"][1] == "hi"
+    assert host.path("/run/rig/units/kubelet.active").exists()
+    assert host.path(paths.APT_KEYRING).read_bytes() != key
+    assert not host.path(paths.REGISTRY_MIRROR).exists()
+    assert not host.calls("kubeadm")
+    (repository.folder / "kubernetes/Release.key").unlink()
+    quiet(rig, STAGE)
+
+
+def test_a_failed_init_is_resumed_and_its_token_never_shown(rig, host):
+    overrides = {"InitConfiguration": {"bootstrapTokens": [{"token": TOKEN}]}}
+    host.write("/run/rig/failing-init", f"error: could not create {TOKEN}\n")
+    output = refused(
+        rig.pyinfra(STAGE, "-vvv", "--diff", kubeadm_overrides=overrides), "kubeadm-failed"
+    )
+    assert "could not create ***" in output and TOKEN not in output
+    host.path("/run/rig/failing-init").unlink()
+    assert "finish the `kubeadm init`" in succeeded(rig.pyinfra(STAGE, kubeadm_skip_phases=None))
+    assert json.loads(host.path(paths.RECORD).read_text())["cluster"] == {"origin": "created"}
+    # This cluster never has the add-ons, as after a kill in init's last phase.
+    succeeded(rig.pyinfra(STAGE, kubeadm_skip_phases="addon/coredns"))
+    assert host.calls("kubeadm")[-1].startswith("kubeadm init phase addon kube-proxy")
+
+
+def test_a_misspelt_override_never_reaches_init(rig, host):
+    overrides = {"ClusterConfiguration": {"netwrking": {}}}
+    assert "netwrking" in refused(rig.pyinfra(STAGE, kubeadm_overrides=overrides), "kubeadm-failed")
+    assert not host.calls("kubeadm")
+
+
+def test_the_apt_lock_is_waited_for_and_a_killed_dpkg_is_finished(rig, host):
+    with host.path("/var/lib/dpkg/lock-frontend").open("w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        refused(rig.pyinfra(STAGE, wait_timeout=1), "apt-locked")
+        host.write("/run/rig/kill-kubelet", "")
+        run = rig.start("pyinfra", "-y", rig.inventory(), STAGE)
+        assert any("waiting for apt's lock" in line for line in run.stdout)
+    run.communicate()
+    assert run.returncode == 1
+    assert packages_on(host)["kubelet"][1] != "ii"
+    succeeded(rig.pyinfra(STAGE))
+    assert {status for _, status in packages_on(host).values()} == {"ii", "hi"}
+
+
+def test_a_wrong_key_an_expired_key_and_a_missing_version_are_named(rig, host, repository):
+    output = refused(
+        rig.pyinfra(STAGE, kubernetes_apt_key_fingerprint="A" * 40), "apt-key-mismatch"
+    )
+    assert repository.fingerprint in output
+    assert not host.path(paths.APT_SOURCE).exists()
+    output = refused(rig.pyinfra(STAGE, kubernetes_version="1.34.999"), "version-unavailable")
+    assert f"{KUBERNETES_VERSION}-2.1" in output
+    expired = repository.keys.new("expired", "2d")
+    repository.sign(expired)
+    host.prepare("rm /var/lib/apt/lists/*kubernetes*")
+    refused(rig.pyinfra(STAGE, kubernetes_apt_key_fingerprint=expired), "apt-key-expired")
+
+
+def test_what_is_the_users_own_is_kept(rig, host):
+    host.write(KUBECONFIG, "mine\n")
+    host.write(paths.CONTAINERD_CONFIG, 'disabled_plugins = ["cri"]\nroot = "/data"\n')
+    host.path("/run/containerd/io.containerd.runtime.v2.task/moby").mkdir(parents=True)
+    taints = [
+        {"key": key, "effect": "NoSchedule"}
+        for key in ("node-role.kubernetes.io/control-plane", "mine")
+    ]
+    rig.api.patch("Node", host.name, None, {"spec": {"taints": taints}})
+    before = host.contents()
+    assert "moby" in refused(rig.pyinfra(STAGE), "containerd-shared")
+    assert host.contents() == before
+
+    theirs = host.path(paths.CONTAINERD_CONFIG).read_text()
+    host.write("/run/rig/fatal-config", "SystemdCgroup\n")
+    refused(rig.pyinfra(STAGE, allow_containerd_reconfigure=True), "command-failed")
+    assert host.path(paths.CONTAINERD_CONFIG).read_text() == theirs
+    host.path("/run/rig/fatal-config").unlink()
+
+    succeeded(rig.pyinfra(STAGE, allow_containerd_reconfigure=True))
+    config = tomllib.loads(host.path(paths.CONTAINERD_CONFIG).read_text())
+    assert (config["root"], config["disabled_plugins"]) == ("/data", [])
+    assert host.path(KUBECONFIG).read_text() == "mine\n"
+    assert host.path(BESIDE).read_text() == rig.server.kubeconfig.read_text()
+    assert rig.api.get("Node", host.name)["spec"]["taints"] == taints[1:]
+    host.write(BESIDE, "edited\n")
+    assert "[kubeconfig-kept]" in quiet(rig, STAGE)
+
+
+def test_a_second_entry_for_the_repository_is_refused(rig, host, repository):
+    host.write("/etc/apt/sources.list.d/k8s.list", f"deb {repository.url}/kubernetes/ /\n")
+    before = host.contents()
+    refused(rig.pyinfra(STAGE), "apt-source-conflict")
+    assert host.contents() == before
