@@ -21,6 +21,14 @@ from pyinfra_kubevirt.settings import Settings
 
 HostCheck = Callable[[HostState, Settings], Iterable[Finding]]
 
+HOST_UNSEEN = Finding(
+    "host-unseen",
+    "with no SSH to a node these were not checked: firmware, the IOMMU and its groups, the "
+    "cards' drivers, KVM, memory and free space",
+    "To check them, put the node's SSH address in the inventory in place of @local.",
+    Severity.UNCHECKED,
+)
+
 
 def on_chosen_cards(*checks: CardCheck) -> HostCheck:
     """Runs every check even where no card could be chosen, and says why none was."""
@@ -93,4 +101,6 @@ MENDED_BY_HOST_STAGE = frozenset(
 
 
 def run(checks: Iterable[HostCheck], state: HostState, settings: Settings) -> list[Finding]:
+    if not state.is_seen:
+        return [HOST_UNSEEN]
     return [finding for check in checks for finding in check(state, settings)]

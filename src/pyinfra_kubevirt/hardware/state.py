@@ -84,6 +84,8 @@ class HostState:
     os_release: Mapping[str, str] = field(default_factory=dict)
     is_root: bool = True
     is_listing: bool = False
+    # False where only the cluster's API is reached: every other field is then empty.
+    is_seen: bool = True
 
     cpu_vendor: str = ""
     cpu_flags: frozenset[str] = frozenset()

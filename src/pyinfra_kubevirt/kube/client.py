@@ -17,7 +17,7 @@ from websocket import WebSocketException
 
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.kube.connection import CONNECTIONS, Dial, exec_streams, pool_manager
-from pyinfra_kubevirt.kube.credentials import Credentials
+from pyinfra_kubevirt.kube.credentials import Credentials, authorization
 from pyinfra_kubevirt.kube.errors import UNREACHABLE, ApiError
 from pyinfra_kubevirt.objects import Object, Ref
 
@@ -64,8 +64,7 @@ class Client:
         """Seconds for which a passing fault is retried."""
         self._credentials = credentials
         self._dial = dial
-        host = f"[{credentials.host}]" if ":" in credentials.host else credentials.host
-        self._origin = f"https://{host}:{credentials.port}"
+        self._origin = credentials.url
         self._rest = RESTClientObject(Configuration())
         self._rest.pool_manager = pool_manager(credentials, dial)
         self._resources: dict[str, dict[str, Object]] = {}
@@ -233,7 +232,7 @@ class Client:
             "Accept": "application/json, */*",
             "Content-Type": content_type,
             "User-Agent": FIELD_MANAGER,
-            **self._credentials.headers,
+            **authorization(self._credentials.current()),
         }
         try:
             response: urllib3.BaseHTTPResponse = self._rest.request(

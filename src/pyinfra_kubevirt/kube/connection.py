@@ -7,7 +7,7 @@ import urllib3
 import websocket
 from urllib3.connection import HTTPSConnection
 
-from pyinfra_kubevirt.kube.credentials import Credentials
+from pyinfra_kubevirt.kube.credentials import Credentials, authorization
 
 Dial = Callable[[str, int], socket.socket]
 
@@ -28,6 +28,7 @@ def pool_manager(credentials: Credentials, dial: Dial) -> urllib3.PoolManager:
 
     manager = urllib3.PoolManager(
         ssl_context=credentials.tls,
+        cert_reqs=credentials.tls.verify_mode,
         server_hostname=credentials.server_name,
         maxsize=CONNECTIONS,
         block=True,
@@ -40,13 +41,14 @@ def pool_manager(credentials: Credentials, dial: Dial) -> urllib3.PoolManager:
 def exec_streams(credentials: Credentials, dial: Dial, url: str) -> tuple[bytes, bytes, bytes]:
     """Output, errors and final status of a pod's `exec` subresource."""
     streams = {_STDOUT: b"", _STDERR: b"", _STATUS: b""}
+    headers = authorization(credentials.current())
     raw = dial(credentials.host, credentials.port)
     raw.settimeout(60)
     with credentials.tls.wrap_socket(raw, server_hostname=credentials.server_name) as sock:
         peer = websocket.create_connection(
             url.replace("https", "wss", 1),
             socket=sock,
-            header=credentials.headers,
+            header=headers,
             subprotocols=["v4.channel.k8s.io"],
         )
         while not streams[_STATUS]:

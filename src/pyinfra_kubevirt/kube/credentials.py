@@ -1,70 +1,124 @@
-"""A kubeconfig, turned into a TLS context without leaving its key on the controller's disk."""
+"""A kubeconfig's context as a TLS context and headers, with no key left on the disk."""
 
-import base64
 import ssl
 import tempfile
-from dataclasses import dataclass, field
+import time
 from typing import Self
 from urllib.parse import urlsplit
 
-import yaml
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
+from gevent.lock import RLock
 
-from pyinfra_kubevirt import yamlio
-from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.kube import kubeconfig
+from pyinfra_kubevirt.kube.identity import Identity, identify, is_renewable
+from pyinfra_kubevirt.kube.kubeconfig import Context, Unusable
 from pyinfra_kubevirt.objects import Object
 
+_RESTORE = "Restore it: `sudo kubeadm init phase kubeconfig admin` writes a missing one."
+_CORRECT = "Set kubeconfig and kube_context to what works with `kubectl get nodes`."
 
-@dataclass(frozen=True)
+
 class Credentials:
-    host: str
-    port: int
-    tls: ssl.SSLContext
-    server_name: str
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    def __init__(self, context: Context, origin: str) -> None:
+        self.context = context
+        self.origin = origin
+        self.host, self.port, path = _server(context.cluster)
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        self.url = f"https://{host}:{self.port}{path}"
+        self.server_name = str(context.cluster.get("tls-server-name") or self.host)
+        self.tls = _trusting(context.cluster)
+        self._renewing = RLock()
+        self._identity = Identity()
+        self._become(identify(context))
 
     @classmethod
     def from_kubeconfig(cls, text: str, *, origin: str) -> Self:
+        """From a kubeconfig that was read on a host."""
         try:
-            [config] = yamlio.load_all(text)
-            context = _named(config, "context", config["current-context"])
-            cluster = _named(config, "cluster", context["cluster"])
-            user = _named(config, "user", context["user"])
-            server = urlsplit(cluster["server"])
-            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            tls.load_verify_locations(cadata=_data(cluster, "certificate-authority").decode())
-            _load_identity(tls, _data(user, "client-certificate"), _data(user, "client-key"))
-            host = str(server.hostname)
-            return cls(host, server.port or 443, tls, cluster.get("tls-server-name", host))
-        except (yaml.YAMLError, LookupError, TypeError, ValueError, ssl.SSLError) as error:
-            # The error's own text could quote the key.
-            raise Refusal.of(
-                "kubeconfig-invalid",
-                f"{origin} is not a usable kubeconfig ({type(error).__name__})",
-                "Restore it: `sudo kubeadm init phase kubeconfig admin` writes a missing one.",
-            ) from None
+            return cls(kubeconfig.from_text(text), origin)
+        except Unusable as reason:
+            raise reason.refusal(origin, _RESTORE) from None
+
+    @classmethod
+    def on_controller(cls, path: str | None, context: str | None) -> Self:
+        files = kubeconfig.paths(path)
+        origin = f"the kubeconfig {', '.join(map(str, files))}"
+        try:
+            return cls(kubeconfig.from_files(files, context), origin)
+        except Unusable as reason:
+            raise reason.refusal(origin, _CORRECT) from None
+
+    def current(self) -> Identity:
+        """The identity to send now. Its certificate is the one that new connections present."""
+        if self._identity.expires <= time.time():
+            self.renew(self._identity)
+        return self._identity
+
+    def renew(self, refused: Identity) -> bool:
+        """Ask again, once for all the requests that used `refused`. False if that cannot help."""
+        with self._renewing:
+            if self._identity is refused and is_renewable(self.context):
+                try:
+                    self._become(identify(self.context))
+                except Unusable as reason:
+                    raise reason.refusal(self.origin, _CORRECT) from None
+        return self._identity is not refused
+
+    def _become(self, identity: Identity) -> None:
+        if identity.certificate != self._identity.certificate:
+            # Loading over the old one would leave both, where their key types differ.
+            tls = _trusting(self.context.cluster)
+            if identity.certificate:
+                _present(tls, identity)
+            self.tls = tls
+        self._identity = identity
 
 
-def _named(config: Object, section: str, name: str) -> Object:
-    entries: dict[str, Object] = {each["name"]: each[section] for each in config[f"{section}s"]}
-    return entries[name]
+def authorization(identity: Identity) -> dict[str, str]:
+    return {"Authorization": f"Bearer {identity.token}"} if identity.token else {}
 
 
-def _data(entry: Object, key: str) -> bytes:
-    return base64.b64decode(entry[f"{key}-data"])
+def _server(cluster: Object) -> tuple[str, int, str]:
+    address = str(cluster.get("server") or "")
+    try:
+        url = urlsplit(address if "://" in address else f"https://{address}")
+        if url.scheme == "https" and url.hostname:
+            return url.hostname, url.port or 443, url.path.rstrip("/")
+    except ValueError:
+        pass
+    raise Unusable("its server is not an https:// URL")
 
 
-def _load_identity(tls: ssl.SSLContext, certificate: bytes, key: bytes) -> None:
+def _trusting(cluster: Object) -> ssl.SSLContext:
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if authority := kubeconfig.material(cluster, "certificate-authority"):
+        try:
+            tls.load_verify_locations(cadata=authority.decode("ascii", errors="ignore"))
+        except (ssl.SSLError, ValueError):
+            raise Unusable("its certificate-authority is not a PEM certificate") from None
+    elif cluster.get("insecure-skip-tls-verify") is True:
+        tls.check_hostname = False
+        tls.verify_mode = ssl.CERT_NONE
+    else:
+        tls.load_default_certs()
+    return tls
+
+
+def _present(tls: ssl.SSLContext, identity: Identity) -> None:
     """`ssl` reads keys only from files, so the file gets one that only we can decrypt."""
     password = ssl.RAND_bytes(32).hex().encode()
-    encrypted = serialization.load_pem_private_key(
-        key, None, unsafe_skip_rsa_key_validation=True
-    ).private_bytes(
-        serialization.Encoding.PEM,
-        serialization.PrivateFormat.PKCS8,
-        serialization.BestAvailableEncryption(password),
-    )
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(certificate + b"\n" + encrypted)
-        file.flush()
-        tls.load_cert_chain(file.name, password=password)
+    try:
+        encrypted = serialization.load_pem_private_key(
+            identity.key, None, unsafe_skip_rsa_key_validation=True
+        ).private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.BestAvailableEncryption(password),
+        )
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(identity.certificate + b"\n" + encrypted)
+            file.flush()
+            tls.load_cert_chain(file.name, password=password)
+    except (ssl.SSLError, TypeError, UnsupportedAlgorithm, ValueError):
+        raise Unusable("its client certificate and key are not a matching PEM pair") from None

@@ -14,7 +14,7 @@ from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.hardware.cards import Card, select
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.kube.client import Client
-from pyinfra_kubevirt.runtime.access import connect
+from pyinfra_kubevirt.runtime.access import connect, direct, sees_host
 from pyinfra_kubevirt.runtime.progress import Progress
 from pyinfra_kubevirt.runtime.shell import Shell
 from pyinfra_kubevirt.settings import Settings
@@ -28,7 +28,7 @@ STAGE_KEY = "_pyinfra_kubevirt_stage"
 class Session:
     def __init__(self, host: Host) -> None:
         self.host = host
-        self.shell = Shell(host, self._arguments)
+        self._shell = Shell(host, self._arguments)
         self.progress = Progress(self.log)
         self.stage_seconds: dict[str, float] = defaultdict(float)
         self.has_failed = False
@@ -55,6 +55,20 @@ class Session:
         given: Settings | None = self.host.get_deploy_data().get(SETTINGS_KEY)
         return given or Settings.from_data(self.host.data.dict())
 
+    @property
+    def sees_host(self) -> bool:
+        return sees_host(self.host, self.settings)
+
+    @property
+    def shell(self) -> Shell:
+        if not self.sees_host:
+            raise Refusal.of(
+                "host-needed",
+                "this step works on a node, and @local is only the controller",
+                "Put the node's SSH address in the inventory in place of @local.",
+            )
+        return self._shell
+
     def begin_operation(self) -> None:
         if self._was_previewing and not self.previewing:
             # The user may have sat at the prompt for an hour.
@@ -73,8 +87,9 @@ class Session:
             self.stage_seconds[stage] += seconds
 
     def lock_host(self) -> None:
-        self.shell.ensure_connected()
-        self.shell.lock.take(self.log)
+        if self.sees_host:
+            self.shell.ensure_connected()
+            self.shell.lock.take(self.log)
 
     def fact(self, fact: type[FactBase[T]], *args: object) -> T:
         """A fact, read as root and kept until something changes. Arguments must be hashable."""
@@ -93,15 +108,30 @@ class Session:
 
     @property
     def host_state(self) -> HostState:
-        return self.fact(HostSnapshot)
+        return self.fact(HostSnapshot) if self.sees_host else HostState(is_seen=False)
+
+    @property
+    def node_names(self) -> tuple[str, ...]:
+        """The nodes that this inventory host stands for: itself, or with no SSH all of them."""
+        if self.settings.node_name or self.sees_host:
+            return (self.settings.node_name or self.host_state.hostname.lower(),)
+        return tuple(sorted(node["metadata"]["name"] for node in self.cluster.list("v1", "Node")))
 
     @property
     def node_name(self) -> str:
-        return self.settings.node_name or self.host_state.hostname.lower()
+        if len(names := self.node_names) != 1:
+            raise Refusal.of(
+                "node-not-chosen",
+                f"this step works on one node, and the cluster has: {', '.join(names) or 'none'}",
+                "Set node_name to the node that has the card.",
+            )
+        return names[0]
 
     @property
     def cards(self) -> tuple[Card, ...]:
         """The cards that the settings choose. Refuses where that choice cannot be made."""
+        if not self.sees_host:
+            return ()
         selection = select(self.host_state, self.settings)
         self.judge(finding for finding in selection.findings if finding.is_error)
         return selection.cards
@@ -109,6 +139,8 @@ class Session:
     @property
     def cluster(self) -> Client:
         """The cluster's API. Refuses with `cluster-absent` where there is none yet."""
+        if self._client is None and not self.settings.builds_cluster:
+            self._client = direct(self.settings, self.progress, self._patience())
         if self._client is None:
             if self.is_planned("cluster-absent"):
                 raise Refusal.of("cluster-absent", "there is no cluster yet", "Run stage 02.")

@@ -12,6 +12,7 @@ from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.settings.cluster import AddonSettings, KubernetesSettings, SourceSettings
 from pyinfra_kubevirt.settings.guests import GuestSettings
 from pyinfra_kubevirt.settings.host import GpuSettings, HostSettings
+from pyinfra_kubevirt.settings.platform import PlatformSettings
 
 __all__ = ["Settings"]
 
@@ -19,7 +20,13 @@ _SECRET_KEY = re.compile("cloud_init|sysprep|password|secret|token")
 
 
 class Settings(
-    SourceSettings, GuestSettings, AddonSettings, KubernetesSettings, GpuSettings, HostSettings
+    SourceSettings,
+    GuestSettings,
+    AddonSettings,
+    KubernetesSettings,
+    PlatformSettings,
+    GpuSettings,
+    HostSettings,
 ):
     """Everything a stage can be told. Each field is also an inventory key."""
 

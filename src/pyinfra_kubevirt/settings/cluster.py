@@ -54,7 +54,6 @@ def _pool(value: object) -> str:
 class KubernetesSettings(Section):
     """Kubernetes."""
 
-    platform: Literal["kubeadm"] = Field("kubeadm", description="Where the cluster comes from.")
     kubernetes_version: Version = Field("v1.35.10", description="Installed and held.")
     kubernetes_apt_url: Url | None = Field(
         None, description="A flat apt repository. Unset, pkgs.k8s.io for that minor."
