@@ -9,6 +9,7 @@ import re
 import shutil
 import tarfile
 import threading
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,6 +39,8 @@ class BareHost(Host):
     def __init__(self, rig: Rig, cards: Iterable[Card]) -> None:
         number = next(_numbers)
         super().__init__(rig.server, f"bare{number}", number, cards)
+        # Its init leads to the rig's own cluster, where it takes the place of the first node.
+        self.data["node_name"] = self.node_name = rig.hosts[0].name
         self.reboots = 0
         self.boot_binds = True
         for folder in _FOLDERS.split():
@@ -93,7 +96,13 @@ class BareHost(Host):
         for address in self.bound_by() if self.boot_binds else ():
             self.rebind(address, "vfio-pci")
         self.reboots += 1
-        self.reboot()
+        self.write(ubuntu.BOOT_ID, f"{uuid.uuid4()}\n")
+
+    def _register(self) -> None:
+        """It has no Node of its own."""
+
+    def _tell_kubelet(self) -> None:
+        """No kubelet watches its cards."""
 
     def _add_programs(self) -> None:
         programs = self.path("/usr/local/sbin")
@@ -118,7 +127,7 @@ class BareHost(Host):
         files = {
             "admin.conf": self.server.kubeconfig.read_text(),
             "pki/ca.key": "",
-            "manifests/etcd.yaml": f"    - --name={self.name}\n",
+            "manifests/etcd.yaml": f"    - --name={self.node_name}\n",
             "manifests/kube-scheduler.yaml": "",
             "manifests/kube-controller-manager.yaml": f"    - --cluster-cidr={POD_CIDR}\n",
             "manifests/kube-apiserver.yaml": f"    - --advertise-address={self.address}\n"
@@ -150,4 +159,3 @@ def bare_host(rig: Rig, *cards: Card) -> Iterator[BareHost]:
         done.set()
         thread.join()
         rig.hosts = others
-        rig.api.delete("Node", host.name)

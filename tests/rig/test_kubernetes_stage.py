@@ -160,7 +160,7 @@ def test_what_is_the_users_own_is_kept(rig, host):
         {"key": key, "effect": "NoSchedule"}
         for key in ("node-role.kubernetes.io/control-plane", "mine")
     ]
-    rig.api.patch("Node", host.name, None, {"spec": {"taints": taints}})
+    rig.api.patch("Node", host.node_name, None, {"spec": {"taints": taints}})
     before = host.contents()
     assert "moby" in refused(rig.pyinfra(STAGE), "containerd-shared")
     assert host.contents() == before
@@ -176,7 +176,8 @@ def test_what_is_the_users_own_is_kept(rig, host):
     assert (config["root"], config["disabled_plugins"]) == ("/data", [])
     assert host.path(KUBECONFIG).read_text() == "mine\n"
     assert host.path(BESIDE).read_text() == rig.server.kubeconfig.read_text()
-    assert rig.api.get("Node", host.name)["spec"]["taints"] == taints[1:]
+    assert rig.api.get("Node", host.node_name)["spec"]["taints"] == taints[1:]
+    rig.api.patch("Node", host.node_name, None, {"spec": {"taints": None}})
     host.write(BESIDE, "edited\n")
     assert "[kubeconfig-kept]" in quiet(rig, STAGE)
 
