@@ -87,10 +87,12 @@ def download_command(url: str) -> str:
 
 
 def parse_download(output: str) -> Download:
+    final = re.split(r"(?m)^(?=HTTP/)", output)[-1]
+    if refused := re.match(r"HTTP/\S+ ([45]\d\d.*)", final):
+        return Download(error=f"HTTP {refused[1].strip()}")
     # 63 is curl's answer to a server that ignores the range and offers the whole file.
     if not output.endswith(("exit 0", "exit 63")):
-        return Download(error=output.splitlines()[-2:][0])
-    final = re.split(r"(?m)^HTTP/", output)[-1]
+        return Download(error="".join(output.splitlines()[-2:-1]))
     if whole := re.search(r"(?im)^content-range: *bytes 0-0/(\d+)", final):
         return Download(int(whole[1]), can_seek=True)
     length = re.search(r"(?im)^content-length: *(\d+)", final)

@@ -54,7 +54,7 @@ def plan_imports(
             disk = held.ref(volumes.disk_name(guest))
             disks += volumes.guest_volumes(guest, disk, imports[first].volume, None)
     if imports:
-        findings += room(session, _needs(session, list(imports.values()), disks))
+        findings += room(session, _needs(session, held, list(imports.values()), disks))
     session.judge(findings)
     if missing := [finding for finding in findings if finding.code == "image-missing"]:
         raise Refusal(*missing)
@@ -94,8 +94,12 @@ def _wanted(session: Session, held: Holdings, guest: Guest, image: DiskImage | N
     return volumes.golden(held.ref(name), guest, source, size, session.node_name, notes)
 
 
-def _needs(session: Session, imports: list[Import], disks: list[Object]) -> dict[str, int]:
-    seen = [(each.guest, each.image) for each in imports if each.image]
+def _needs(
+    session: Session, held: Holdings, imports: list[Import], disks: list[Object]
+) -> dict[str, int]:
+    # What an interrupted attempt has filled is freed, or used, by the next.
+    fresh = [each for each in imports if Ref.of(each.volume).name not in held.volumes]
+    seen = [(each.guest, each.image) for each in fresh if each.image]
     stored = [image.file_size for guest, image in seen if guest.image_remote_path]
     return {
         "stored object": sum(stored) if session.settings.uses_minio else 0,

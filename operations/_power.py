@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import gevent
 from gevent.event import Event
 
+from pyinfra_kubevirt.cluster_state import CREATED_BY, is_live
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.errors import ApiError
@@ -20,7 +21,6 @@ from pyinfra_kubevirt.status import Phase, Status, explained, failed, progressin
 
 RESUME = "pyinfra-kubevirt/resume-as"
 _SCHEDULABLE = "kubevirt.io/schedulable"
-_ENDED = ("Succeeded", "Failed")
 _FAILED_STARTS_TOLERATED = 2
 
 
@@ -132,8 +132,7 @@ def resume_guests(session: Session) -> Steps:
     """Start the guests that an interrupted run stopped."""
     if session.is_planned("cluster-absent"):
         return
-    owed = [Ref.of(vm) for vm in session.cluster.list(API, "VirtualMachine") if is_owed_a_start(vm)]
-    if owed:
+    if owed := _owed(session.cluster):
         yield Change(f"start {', '.join(vm.name for vm in owed)}, left off by an interrupted run")
         for vm in owed:
             keep_promise(session, vm)
@@ -143,22 +142,8 @@ def running_guests(session: Session) -> list[str]:
     return [f"{ref.namespace}/{ref.name}" for ref in map(Ref.of, _instances_here(session))]
 
 
-def require_shutdown_consent(session: Session) -> list[str]:
-    """The guests that a reboot would shut down. Refuses unless the settings allow that."""
-    names = running_guests(session)
-    if names and not session.settings.allow_guest_shutdown:
-        raise Refusal.of(
-            "guests-running",
-            f"the host must reboot, and these guests run on it: {', '.join(names)}",
-            "Shut them down, or set allow_guest_shutdown to have that done and undone for you.",
-        )
-    return names
-
-
 def shut_down_for_reboot(session: Session) -> None:
-    """Call right before the reboot. The guests then come back with no help from the controller."""
-    if not require_shutdown_consent(session):
-        return
+    """Call with consent, right before the reboot. The guests come back with no further help."""
     client = session.cluster
     machines = []
     for vmi in _instances_here(session):
@@ -177,10 +162,13 @@ def shut_down_for_reboot(session: Session) -> None:
     client.patch(
         Ref("v1", "Node", session.node_name), {"metadata": {"labels": {_SCHEDULABLE: "false"}}}
     )
-    for ref in refs:
-        if is_owed_a_start(client.get(ref)):
-            keep_promise(session, ref)
+    for ref in _owed(client):
+        keep_promise(session, ref)
     session.judge(finding.waived() for each in shutdowns for finding in each.findings)
+
+
+def _owed(client: Client) -> list[Ref]:
+    return [Ref.of(vm) for vm in client.list(API, "VirtualMachine") if is_owed_a_start(vm)]
 
 
 def _instances_here(session: Session) -> list[Object]:
@@ -193,8 +181,7 @@ def _instances_here(session: Session) -> list[Object]:
     return [
         vmi
         for vmi in instances
-        if dig(vmi, "status", "nodeName") == session.node_name
-        and dig(vmi, "status", "phase") not in _ENDED
+        if dig(vmi, "status", "nodeName") == session.node_name and is_live(vmi)
     ]
 
 
@@ -224,22 +211,20 @@ def _record_phases(client: Client, vmi: Object, phases: list[str], is_watched: E
 def _wait_released(session: Session, vmi: Object) -> None:
     client, ref, uid = session.cluster, Ref.of(vmi), vmi["metadata"]["uid"]
 
+    def launchers() -> list[Object]:
+        return list(filter(is_live, client.list("v1", "Pod", ref.namespace, f"{CREATED_BY}={uid}")))
+
     def probe() -> Status:
         if dig(client.get(ref), "metadata", "uid") == uid:
             return progressing("the guest is shutting down")
-        pods = client.list("v1", "Pod", ref.namespace, f"kubevirt.io/created-by={uid}")
-        is_held = any(dig(pod, "status", "phase") not in _ENDED for pod in pods)
-        return progressing("its launcher is still there") if is_held else ready()
+        return progressing("its launcher is still there") if launchers() else ready()
 
     wait_until(
         client,
         probe,
         what=f"guest {ref.name} to stop",
         timeout=_grace(vmi) + session.settings.wait_timeout,
-        wake_on=[
-            ref,
-            *map(Ref.of, client.list("v1", "Pod", ref.namespace, f"kubevirt.io/created-by={uid}")),
-        ],
+        wake_on=[ref, *map(Ref.of, launchers())],
         code="guest-not-stopped",
     )
 

@@ -15,7 +15,7 @@ from pyinfra_kubevirt.operations._volumes import volume_status
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.runtime.link import DROPPED
 from pyinfra_kubevirt.runtime.shell import ConnectionLost
-from pyinfra_kubevirt.settings.guest_values import size_text
+from pyinfra_kubevirt.settings.guest_values import size_shown
 from pyinfra_kubevirt.status import Status, progressing, ready
 
 _END = "end of script"
@@ -40,7 +40,7 @@ def verify_digest(session: Session, path: str, expected: str) -> None:
     found = ""
     for line in _run(session, command):
         if done := re.match(r"(\d+) bytes", line):
-            session.progress(f"hashing {path}: {size_text(int(done[1]))} read")
+            session.progress(f"hashing {path}: {size_shown(int(done[1]))} read")
         elif digest := re.match(r"[0-9a-f]{64}", line):
             found = digest[0]
     if found != expected:

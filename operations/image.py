@@ -11,7 +11,7 @@ from pyinfra_kubevirt.manifests.secrets import revealed
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations._cluster import CDI, STORAGE, converge, require, upstream
 from pyinfra_kubevirt.operations._golden import plan_imports, run_import
-from pyinfra_kubevirt.operations._sources import staleness
+from pyinfra_kubevirt.operations._sources import staleness, stamp_of
 from pyinfra_kubevirt.operations._volumes import Holdings
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 
@@ -55,7 +55,12 @@ def golden(session: Session) -> Steps:
     lacking = []
     for guest in session.settings.all_guests:
         if (volume := held.golden(guest)) is None:
-            lacking.append(guest)
+            if held.disks(guest) and guest.image_remote_path and not stamp_of(session, guest):
+                problem = f"guest {guest.name} has its disk, but {guest.image} is gone"
+                remedy = "Put the image back before you rebuild that disk or change its size."
+                session.judge([Finding("image-gone", problem, remedy, Severity.WARNING)])
+            else:
+                lacking.append(guest)
         elif why := staleness(session, guest, volume):
             problem = f"{guest.image} no longer matches {Ref.of(volume)}: it {why}"
             remedy = "Disks are left as they are. Stage 14 imports it again and rebuilds one."

@@ -5,11 +5,12 @@ None of these restarts a guest, starts one that someone stopped, or replaces a d
 
 from collections.abc import Iterator
 
+from pyinfra_kubevirt.checks.cluster_parts import Part
 from pyinfra_kubevirt.checks.guests import restart_required
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.kube.diff import differences
 from pyinfra_kubevirt.kube.wait import wait_ready
-from pyinfra_kubevirt.manifests import volumes
+from pyinfra_kubevirt.manifests import metallb, volumes
 from pyinfra_kubevirt.manifests.access import service, service_ref
 from pyinfra_kubevirt.manifests.guest import boot_secrets, instance_of, virtual_machine, vm_ref
 from pyinfra_kubevirt.objects import Object, Ref, dig, is_true
@@ -20,6 +21,12 @@ from pyinfra_kubevirt.operations._golden import mismatches
 from pyinfra_kubevirt.operations._volumes import Holdings, bytes_of, discard, room, wait_complete
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
 from pyinfra_kubevirt.settings.guests import Guest
+
+_POOL = Part(
+    metallb.API,
+    "IPAddressPool",
+    Finding("pool-absent", "MetalLB has no address pool", "Run deploys/s13_metallb.py."),
+)
 
 
 @check
@@ -93,12 +100,12 @@ def machines(session: Session) -> Steps:
 def services(session: Session) -> Steps:
     """Expose RDP, or SSH for a Linux guest."""
     wanted = [service(session.settings, guest) for guest in session.settings.all_guests]
+    balanced = [Ref.of(each) for each in wanted if each["spec"]["type"] == "LoadBalancer"]
+    if balanced and not session.is_planned(_POOL.absent.code):
+        require(session, _POOL)
     yield from converge(session, wanted, wait=False)
-    if session.is_planned("cluster-absent"):
-        return
-    for each in wanted:
-        if each["spec"]["type"] == "LoadBalancer":
-            yield from _close_node_port(session, Ref.of(each))
+    for ref in balanced:
+        yield from _close_node_port(session, ref)
 
 
 @step

@@ -1,16 +1,25 @@
 """Upstream's real files: from the folder in PYINFRA_KUBEVIRT_UPSTREAM, else downloaded."""
 
 import os
+import socket
 from pathlib import Path
 
 import pytest
 
 from pyinfra_kubevirt import upstream
 from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.kube.client import Client
+from pyinfra_kubevirt.kube.credentials import Credentials
 from pyinfra_kubevirt.runtime.downloads import fetch
 from pyinfra_kubevirt.settings import Settings
 
 FOLDER = os.environ.get("PYINFRA_KUBEVIRT_UPSTREAM")
+
+
+@pytest.fixture(scope="module")
+def client(api_server):
+    credentials = Credentials.from_kubeconfig(api_server.kubeconfig.read_text(), origin="the rig")
+    return Client(credentials, lambda *address: socket.create_connection(address))
 
 
 @pytest.fixture(scope="session")

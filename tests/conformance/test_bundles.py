@@ -1,15 +1,12 @@
 """Upstream's real manifests, with our adjustments, on a real API server."""
 
 import hashlib
-import socket
 
 import pytest
 
 from lab.standin.admission import refusals
 from pyinfra_kubevirt import proofs, upstream, yamlio
 from pyinfra_kubevirt.kube.apply import apply_in_waves
-from pyinfra_kubevirt.kube.client import Client
-from pyinfra_kubevirt.kube.credentials import Credentials
 from pyinfra_kubevirt.kube.diff import differences
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.manifests import addons, kubevirt, metallb, proof
@@ -26,12 +23,6 @@ ADJUSTMENTS = {
     "metallb": addons.metallb,
     "metrics-server": lambda bundle: addons.metrics_server(bundle, verify_kubelet=False),
 }
-
-
-@pytest.fixture(scope="module")
-def client(api_server):
-    credentials = Credentials.from_kubeconfig(api_server.kubeconfig.read_text(), origin="the rig")
-    return Client(credentials, lambda *address: socket.create_connection(address))
 
 
 @pytest.fixture

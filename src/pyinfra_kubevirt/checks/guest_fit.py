@@ -7,7 +7,7 @@ from pyinfra_kubevirt.hardware.cards import select
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.manifests.guest import launcher_memory
 from pyinfra_kubevirt.settings import Settings
-from pyinfra_kubevirt.settings.guest_values import GIB, size_text
+from pyinfra_kubevirt.settings.guest_values import GIB, size_shown
 
 _KEPT_FOR_THE_HOST = GIB
 
@@ -30,7 +30,7 @@ def guests_fit(state: HostState, settings: Settings) -> Iterator[Finding]:
     if guests and state.memory_bytes and needed + _KEPT_FOR_THE_HOST > state.memory_bytes:
         yield Finding(
             "memory-short",
-            f"the guests need {size_text(needed)} with KubeVirt's overhead, and the host keeps "
-            f"{size_text(_KEPT_FOR_THE_HOST)} of its {size_text(state.memory_bytes)}",
+            f"the guests need {size_shown(needed)} with KubeVirt's overhead, and the host keeps "
+            f"{size_shown(_KEPT_FOR_THE_HOST)} of its {size_shown(state.memory_bytes)}",
             "Lower a guest's memory (windows_vm_memory). With a card it cannot be overcommitted.",
         )

@@ -6,7 +6,7 @@ from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.images.inspection import DiskImage
 from pyinfra_kubevirt.objects import quantity
 from pyinfra_kubevirt.settings import Settings
-from pyinfra_kubevirt.settings.guest_values import size_text
+from pyinfra_kubevirt.settings.guest_values import size_shown, size_text
 from pyinfra_kubevirt.settings.guests import Guest
 
 _CONVERT = "qemu-img convert -O qcow2 OLD NEW"
@@ -85,8 +85,8 @@ def image_suits(guest: Guest, image: DiskImage) -> Iterator[Finding]:
 def room_for(needs: dict[str, int], folder: str, free: int, total: int) -> Iterator[Finding]:
     """Local volumes are sparse and have no quota, so nothing else stops them filling the disk."""
     needed = sum(needs.values())
-    parts = ", ".join(f"{what} {size_text(size)}" for what, size in needs.items() if size)
-    seen = f"{folder} has {size_text(free)} free, and {size_text(needed)} is needed ({parts})"
+    parts = ", ".join(f"{what} {size_shown(size)}" for what, size in needs.items() if size)
+    seen = f"{folder} has {size_shown(free)} free, and {size_shown(needed)} is needed ({parts})"
     remedy = f"Free some space, or mount a larger disk at {folder}."
     if needed > free:
         yield Finding("disk-short", seen, remedy)

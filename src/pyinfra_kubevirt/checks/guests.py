@@ -11,7 +11,7 @@ from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.manifests.kubevirt import permitted_devices, selector_of
 from pyinfra_kubevirt.objects import Object, Ref, dig, is_true, quantity
 from pyinfra_kubevirt.settings import Settings
-from pyinfra_kubevirt.settings.guest_values import GIB, iana_zone, size_text
+from pyinfra_kubevirt.settings.guest_values import GIB, iana_zone, size_shown
 
 _LARGE_BARS = 4 * GIB
 _WINDOWS_GRACE = 600
@@ -105,7 +105,7 @@ def _bars_fit(machine: _Machine) -> Iterator[Finding]:
     if total > _LARGE_BARS and not has_window:
         yield machine.warning(
             "guest-bars-may-not-fit",
-            f"has cards with {size_text(total)} of BARs, for which its firmware may leave no room",
+            f"has cards with {size_shown(total)} of BARs, for which its firmware may leave no room",
             "Use EFI and the CPU model host-passthrough, and never disablePCIHole64.",
         )
 

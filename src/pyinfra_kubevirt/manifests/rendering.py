@@ -1,5 +1,6 @@
 """All of our own objects, as far as the settings alone determine them."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from pyinfra_kubevirt.findings import Refusal
@@ -14,6 +15,7 @@ from pyinfra_kubevirt.settings.guests import Guest
 
 # A deploy uses the Service's address, which only the cluster knows.
 _OBJECT_STORE = f"{minio.SERVICE.name}.{minio.NAMESPACE}.svc"
+_SIGNED = re.compile(r"[?&][^=&]*(sig|token|credential|key|auth|secret|pass)[^=&]*=", re.I)
 
 
 def own_objects(hosts: Mapping[str, Settings]) -> list[Object]:
@@ -59,6 +61,8 @@ def _of_guest(settings: Settings, guest: Guest, resource: str) -> Iterator[Objec
     ref = volumes.volume_ref(settings.vm_namespace, volumes.golden_name(guest))
     disk = volumes.volume_ref(settings.vm_namespace, volumes.disk_name(guest))
     source = volumes.direct_source(guest)
+    if _SIGNED.search(guest.image_url or ""):
+        source["http"]["url"] = f"{guest.image}?REDACTED"
     if settings.uses_minio and guest.image_remote_path:
         source = minio.s3_source(_OBJECT_STORE, ref.name)
     golden = volumes.golden(ref, guest, source, volumes.golden_size(guest), settings.node_name, {})

@@ -25,14 +25,14 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 
-def whole_mib(size: int) -> int:
-    return -(-size // MIB) * MIB
-
-
 def size_text(size: int) -> str:
     """A size as Kubernetes writes it, rounded up to MiB."""
-    size = whole_mib(size)
+    size = -(-size // MIB) * MIB
     return f"{size // MIB}Mi" if size % GIB else f"{size // GIB}Gi"
+
+
+def size_shown(size: int) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
 
 
 def _size(value: object) -> str:

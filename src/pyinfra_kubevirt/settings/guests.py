@@ -88,6 +88,8 @@ class Guest(Section):
 
 
 class GuestSettings(AddonSettings):
+    """Guests and their images."""
+
     vm_namespace: Name = Field("vms", description="Holds the guests and their disks.")
     windows_vm_name: values.GuestName = "windows"
     windows_vm_image_remote_path: values.ImagePath = None

@@ -1,0 +1,233 @@
+"""Stages 07, 10, 11 and 14 through the real pyinfra command, on one cluster and in order."""
+
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+
+from lab import xrdp
+from lab.rig import make_qcow2, wait_until
+from tests.rig.expect import quiet, refused, succeeded
+
+IMPORT, GUESTS = "deploys/s05_minio_cdi.py", "deploys/s07_windows_vm.py"
+RUNTIME, CYCLES = "deploys/s10_windows_vm_runtime.py", "deploys/s11_lifecycle_validation.py"
+REIMPORT = "deploys/s14_windows_vm_reimport.py"
+CARD = "0000:01:00.0"
+BEFORE_REBOOT = """
+from pyinfra_kubevirt.operations._power import running_guests, shut_down_for_reboot
+from pyinfra_kubevirt.runtime import Change, step
+
+@step
+def before_reboot(session):
+    yield Change(f"shut down {running_guests(session)}")
+    shut_down_for_reboot(session)
+
+before_reboot(name="Shut the guests down")
+"""
+
+
+def instance(rig):
+    return rig.api.get("VirtualMachineInstance", "windows", "vms")
+
+
+def running(rig):
+    """The uid of the instance, if it runs."""
+    vmi = instance(rig) or {}
+    return vmi.get("status", {}).get("phase") == "Running" and vmi["metadata"]["uid"]
+
+
+def power(rig, action):
+    root = "/apis/subresources.kubevirt.io/v1/namespaces/vms/virtualmachines"
+    rig.api.request("PUT", f"{root}/windows/{action}", {})
+    wait_until(lambda: running(rig) if action == "start" else not instance(rig), action)
+
+
+def disks(rig):
+    names = (each["metadata"]["name"] for each in rig.api.list("DataVolume", "vms"))
+    return [name for name in names if name.startswith("windows-")]
+
+
+def written(rig, disk, text=None):
+    """Stands for what a guest writes to its disk."""
+    with rig.volume(disk, "vms").open("r+b") as file:
+        file.seek(2**24)
+        return file.write(text) if text else file.read(6)
+
+
+def kill_at(rig, write, stage, **data):
+    before = len(rig.writes())
+    run = rig.start("pyinfra", "-y", rig.inventory(**data), stage)
+    wait_until(lambda: any(write in each for each in rig.writes()[before:]), write)
+    os.kill(run.pid, signal.SIGKILL)
+    run.communicate()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stack(rig):
+    make_qcow2(rig.hosts[0].path("/srv/win.qcow2"))
+    stages = ("s03_storage", "s04_kubevirt", "s06_gpu")
+    succeeded(rig.pyinfra(*(f"deploys/{each}.py" for each in stages)))
+    rig.data.update(
+        windows_vm_image_remote_path="/srv/win.qcow2",
+        windows_vm_timezone="Romance Standard Time",
+        windows_vm_sysprep="<unattend>hunter2</unattend>",
+        guest_boot_timeout=0,
+    )
+
+
+def test_a_preview_shows_the_guest_without_its_secrets(rig):
+    before = len(rig.writes())
+    output = succeeded(rig.pyinfra(IMPORT, GUESTS, "--dry", "-vvv"))
+    assert "Would import /srv/win.qcow2" in output
+    assert "timezone: Europe/Paris" in output
+    assert "hunter2" not in output
+    assert "aHVudGVy" not in output and "1bnRlcj" not in output and "odW50ZXI" not in output
+    assert rig.writes()[before:] == []
+
+
+def test_a_guest_that_cannot_be_scheduled_is_reported_with_the_cause(rig):
+    rig.faults.set(launcher_unschedulable=True)
+    succeeded(rig.pyinfra(IMPORT))
+    assert "Insufficient memory" in refused(
+        rig.pyinfra(GUESTS, wait_timeout=8), "guest-not-started"
+    )
+    rig.faults.clear()
+    power(rig, "stop")
+    power(rig, "start")
+
+
+def test_the_guest_has_a_disk_of_its_own_and_a_rerun_is_quiet(rig):
+    image, disk = rig.hosts[0].path("/srv/win.qcow2"), rig.volume("windows-disk", "vms")
+    subprocess.run(["qemu-img", "compare", "-F", "raw", image, disk], check=True)
+    assert "ownerReferences" not in rig.api.get("DataVolume", "windows-disk", "vms")["metadata"]
+    written(rig, "windows-disk", b"my CAD")
+    port = rig.api.get("Service", "windows-rdp", "vms")["spec"]["ports"][0]["nodePort"]
+    assert f"RDP {rig.hosts[0].address}:{port}" in quiet(rig, IMPORT, GUESTS)
+
+
+def test_stage_07_refuses_a_card_that_left_vfio_and_stage_10_sees_it_too(rig):
+    rig.hosts[0].rebind(CARD, "nvidia")
+    try:
+        refused(rig.pyinfra(GUESTS), "wrong-driver")
+        rig.faults.set(guest_timezone="Pacific Standard Time, -28800")
+        result = rig.pyinfra(RUNTIME)
+    finally:
+        rig.hosts[0].rebind(CARD, "vfio-pci")
+    # The port is open, but nothing behind it speaks RDP.
+    refused(result, "guest-card-unbound", "timezone-mismatch", "guest-unreachable")
+
+
+def test_stage_10_negotiates_with_a_real_server_and_says_what_it_could_not_check(rig):
+    before = len(rig.writes())
+    with xrdp.serving() as port:
+        rig.faults.set(rdp_backend=f"127.0.0.1:{port}")
+        output = succeeded(rig.pyinfra(RUNTIME, "--dry"))
+        assert all(seen in output for seen in (CARD, "timezone is the RTC's", "answers, with TLS"))
+        rig.faults.set(no_agent=True)
+        wait_until(lambda: "AgentConnected" not in str(instance(rig)), "the agent to go")
+        assert "unchecked [agent-absent]" in succeeded(rig.pyinfra(RUNTIME))
+    assert [each for each in rig.writes()[before:] if "pods/exec" not in each] == []
+
+
+def test_a_changed_guest_is_not_restarted_and_its_node_port_is_closed(rig):
+    uid = running(rig)
+    refused(rig.pyinfra(GUESTS, metallb_addresses=rig.pool), "pool-absent")
+    rig.data.update(
+        windows_vm_cpus=6, metallb_addresses=rig.pool, windows_vm_source_ranges="192.0.2.0/24"
+    )
+    output = succeeded(rig.pyinfra("deploys/s13_metallb.py", GUESTS))
+    assert "warning [restart-required]" in output
+    assert f"RDP {rig.pool.partition('-')[0]}:3389" in output
+    assert "nodePort" not in rig.api.get("Service", "windows-rdp", "vms")["spec"]["ports"][0]
+    assert running(rig) == uid
+
+
+def test_stages_11_and_14_do_nothing_unless_told(rig):
+    before = len(rig.writes())
+    refused(rig.pyinfra(CYCLES), "cycles-not-set")
+    refused(rig.pyinfra(REIMPORT, confirm_reimport="window"), "reimport-not-confirmed")
+    told = {"lifecycle_cycles": 2, "confirm_reimport": "windows"}
+    output = succeeded(rig.pyinfra(CYCLES, REIMPORT, "--dry", **told))
+    assert "Would stop and start windows 2 times" in output
+    assert "DELETE DataVolume vms/windows-disk" in output
+    assert rig.writes()[before:] == []
+
+
+def test_a_stopped_guest_stays_stopped_through_reruns_and_cycles(rig):
+    power(rig, "stop")
+    output = succeeded(rig.pyinfra(GUESTS, CYCLES, windows_vm_cpus=8, lifecycle_cycles=1))
+    assert "is stopped, and stays so" in output
+    assert re.search(rf"\n +1( +[\d.]+ s){{3}} +{CARD}", output)
+    assert instance(rig) is None
+    refused(rig.pyinfra(RUNTIME), "guest-not-running")
+    power(rig, "start")
+
+
+def test_stage_11_sees_a_kill_a_dead_card_and_a_card_that_is_not_released(rig):
+    host = rig.hosts[0]
+    device = host.path(f"/sys/bus/pci/devices/{CARD}")
+    config, holder = (device / "config").read_bytes(), host.path("/proc/4242/fd/9")
+    holder.parent.mkdir(parents=True)
+    holder.symlink_to(f"/dev/vfio/{(device / 'iommu_group').resolve().name}")
+    rig.faults.set(guest_ignores_shutdown=0.5, card_dead_after_reset=True)
+    try:
+        result = rig.pyinfra(CYCLES, lifecycle_cycles=1)
+    finally:
+        rig.faults.clear()
+        holder.unlink()
+        (device / "config").write_bytes(config)
+    refused(result, "shutdown-forced", "card-lost-in-reset", "card-not-released")
+    wait_until(lambda: running(rig), "the guest to be back, as it was found")
+
+
+def test_stage_11_sees_a_card_that_does_not_come_back_to_the_guest(rig):
+    rig.faults.set(launcher_without_env=True)
+    refused(rig.pyinfra(CYCLES, lifecycle_cycles=1), "guest-without-card")
+
+
+def test_a_failed_reimport_loses_nothing(rig):
+    uid = running(rig)
+    make_qcow2(rig.hosts[0].path("/srv/win.qcow2"))
+    rig.faults.set(disk_full=True)
+    refused(rig.pyinfra(REIMPORT, confirm_reimport="windows"), "upload-failed")
+    assert (running(rig), written(rig, "windows-disk")) == (uid, b"my CAD")
+
+
+def test_a_reimport_killed_after_the_stop_keeps_the_old_disk_and_the_guest(rig):
+    rig.faults.set(guest_ignores_shutdown=2)
+    kill_at(rig, "virtualmachines/stop", REIMPORT, confirm_reimport="windows")
+    assert "left off by an interrupted run" in succeeded(rig.pyinfra(GUESTS))
+    assert disks(rig) == ["windows-disk", "windows-disk-2"]
+    assert instance(rig)["spec"]["volumes"][0]["dataVolume"]["name"] == "windows-disk"
+    assert running(rig) and written(rig, "windows-disk") == b"my CAD"
+
+
+def test_a_reimport_killed_after_the_swap_is_finished_and_not_repeated(rig):
+    kill_at(rig, "delete datavolumes vms/windows-disk", REIMPORT, confirm_reimport="windows")
+    assert "finish rebuilding" in succeeded(rig.pyinfra(REIMPORT, confirm_reimport="windows"))
+    assert disks(rig) == ["windows-disk-2"]
+    image, disk = rig.hosts[0].path("/srv/win.qcow2"), rig.volume("windows-disk-2", "vms")
+    subprocess.run(["qemu-img", "compare", "-F", "raw", image, disk], check=True)
+    assert running(rig)
+
+
+def test_later_runs_keep_the_new_disk_even_without_the_vm(rig):
+    written(rig, "windows-disk-2", b"my new")
+    rig.api.delete("VirtualMachine", "windows", "vms")
+    wait_until(lambda: not rig.api.get("VirtualMachine", "windows", "vms"), "the VM to go")
+    assert "warning [" not in succeeded(rig.pyinfra(IMPORT, GUESTS))
+    assert disks(rig) == ["windows-disk-2"]
+    assert running(rig) and written(rig, "windows-disk-2") == b"my new"
+
+
+def test_guests_shut_down_for_a_reboot_come_back_with_no_run(rig, tmp_path):
+    uid = running(rig)
+    (tmp_path / "before_reboot.py").write_text(BEFORE_REBOOT)
+    output = succeeded(rig.pyinfra(tmp_path / "before_reboot.py"))
+    assert "vms/windows" in output and "warning [" not in output
+    rig.hosts[0].reboot()
+    for pod in rig.api.list("Pod", "kubevirt", "kubevirt.io=virt-handler"):
+        rig.api.delete("Pod", pod["metadata"]["name"], "kubevirt")
+    assert wait_until(lambda: running(rig), "the guest to come back") != uid
