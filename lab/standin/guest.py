@@ -46,7 +46,8 @@ class Guest:
             *(*sandbox.system_programs(), "--dev", "/dev", "--tmpfs", "/tmp", "--dir", "/proc"),
             *("--dev-bind", os.ttyname(serial), "/dev/ttyS0", *self._pci_bus(faults)),
             *("--clearenv", "--setenv", "PATH", "/usr/bin:/bin"),
-            *("--ro-bind", script, "/user-data", "/user-data"),
+            # Not by its #! line: the folder may be mounted noexec.
+            *("--ro-bind", script, "/user-data", "/bin/sh", "/user-data"),
             stdout=subprocess.DEVNULL,  # only what the script sends to the serial port is seen
             stderr=serial,
         )
