@@ -179,9 +179,7 @@ def _report(session: Session, vmi: Ref, launcher: Ref, nonce: str) -> proofs.Rep
         if (status := status_with_pods(client, vmi)).phase is Phase.FAILED:
             return status
         last = [ascii(line.strip()) for line in console.splitlines() if line.strip()][-6:]
-        return progressing(
-            "\n".join(["its console ends with:", *last]) if last else "a silent console"
-        )
+        return progressing("\n".join(f"console: {line}" for line in last) or "a silent console")
 
     wait_until(
         client,
