@@ -21,7 +21,7 @@ def machine(tmp_path):
 
 
 def grub(options):
-    return f"set default=\"0\"\nmenuentry 'Ubuntu' {{\n\tlinux\t/vmlinuz-{ubuntu.KERNEL} ro {options}\n}}"
+    return f"menuentry 'Ubuntu' {{\n\tlinux\t/vmlinuz-{ubuntu.KERNEL} ro {options}\n}}"
 
 
 def test_a_sound_machine_has_no_finding(machine):
@@ -187,7 +187,8 @@ def test_a_binding_that_the_next_boot_would_lose(machine):
 def test_a_rule_for_the_twin_does_not_keep_this_card(machine):
     machine.write(
         RULE,
-        'KERNEL=="0000:02:00.0", ATTR{vendor}=="0x10de", ATTR{device}=="0x2204", ATTR{driver_override}="vfio-pci"',
+        'KERNEL=="0000:02:00.0", ATTR{vendor}=="0x10de", ATTR{device}=="0x2204", '
+        'ATTR{driver_override}="vfio-pci"',
     )
     assert GPU in machine.problem("binding-not-persistent")
 

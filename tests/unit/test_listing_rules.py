@@ -7,7 +7,8 @@ from click.testing import CliRunner
 
 from pyinfra_kubevirt.cli import main
 
-VGA, COMPUTE, DISPLAY, ACCELERATOR, AUDIO, USB, NVME = ["0300", "0302", "0380", "1200", "0403", "0c03", "0108"]
+VGA, COMPUTE, DISPLAY, ACCELERATOR = "0300", "0302", "0380", "1200"
+AUDIO, USB, NVME = "0403", "0c03", "0108"
 GPU = ("01:00.0", VGA, "10de:2204", "vfio-pci", 5)
 HDMI = ("01:00.1", AUDIO, "10de:1aef", "vfio-pci", 5)
 

@@ -85,10 +85,11 @@ class Diagnosis:
     def is_ready(self) -> bool:
         return not any(finding.is_error for finding in self.findings)
 
-    def holders(self, address: str) -> list[str]:
-        if address in self.guests:
-            return [f"VM {self.guests[address]}"]
-        return [str(holder) for holder in self.state.holders.get(address, ())]
+    def holders(self, card: Card) -> list[str]:
+        if guest := self.guests.get(card.gpu.address):
+            return [f"VM {guest}"]
+        found = (self.state.holders.get(function.address, ()) for function in card.functions)
+        return list({holder.pid: str(holder) for each in found for holder in each}.values())
 
 
 def unseen(names: Iterable[str], reason: str) -> dict[str, Link]:

@@ -76,7 +76,7 @@ def _option_that_disables(state: HostState, *options: str) -> str | None:
 
 
 def _why_off(state: HostState) -> Finding:
-    problem = "there are no IOMMU groups"
+    problem = "there are no IOMMU groups" + (": their listing is empty" if state.is_listing else "")
     if state.iommu_tables == ():
         return Finding("iommu-off", problem, "Enable the IOMMU in the firmware first.")
     if state.iommu_tables is None:

@@ -12,6 +12,7 @@ from pyinfra_kubevirt.checks.guests import GUESTS
 from pyinfra_kubevirt.cluster_state import ClusterState
 from pyinfra_kubevirt.findings import Severity
 from pyinfra_kubevirt.hardware.cards import Card, Selection, candidates, functions_of, select
+from pyinfra_kubevirt.hardware.pci import VFIO
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.objects import dig
 from pyinfra_kubevirt.settings import Settings
@@ -67,7 +68,8 @@ def _host_links(state: HostState, settings: Settings, selection: Selection) -> d
 
 def _cluster_links(cluster: ClusterState, state: HostState, settings: Settings) -> dict[str, Link]:
     node = node_name(state, settings)
-    names = sorted({e["resourceName"] for _, e in permitted_cards(cluster, state, settings)})
+    permitted = list(permitted_cards(cluster, state, settings))
+    names = sorted({entry["resourceName"] for _, entry in permitted})
     offered = [f"{cluster.allocatable(name, node)} of {name}" for name in names]
     holders = sorted({guest for name in names for guest in cluster.holders(name, node)})
     running = sum(dig(vmi, "status", "phase") == "Running" for vmi in cluster.vmis)
@@ -76,6 +78,9 @@ def _cluster_links(cluster: ClusterState, state: HostState, settings: Settings) 
     no_card = no_kubevirt or ("" if names else "no card is permitted")
     no_node = "" if cluster.node(node) else "the node was not found"
     no_pool = "" if cluster.pools else "no address pool; stage 10 connects to a guest"
+    # The proof is checked only for cards that KubeVirt's own plugin offers.
+    is_provable = all(gpu.driver == VFIO and gpu.group is not None for gpu, _ in permitted)
+    no_proof = "" if holders or is_provable else "no guest holds a card, and none was proven"
     described = {
         "cluster": (f"node {node} is ready", ""),
         "KubeVirt": (f"{version} is deployed", ""),
@@ -83,10 +88,10 @@ def _cluster_links(cluster: ClusterState, state: HostState, settings: Settings) 
         "advertised": (", ".join(offered), no_card or no_node),
         "allocated": (
             f"to {', '.join(holders)}" if holders else "free, and proven in a guest on this boot",
-            no_card or no_node or ("" if _all_offered(cluster, names, node) else "none is offered"),
+            no_card or no_node or no_proof,
         ),
         "VM": (f"{running} running", no_kubevirt or ("" if running else "no VM is running")),
-        "disk": (f"CDI is ready, with {len(cluster.data_volumes)} volumes", ""),
+        "disk": (f"CDI is ready; DataVolumes: {len(cluster.data_volumes)}", ""),
         "network": ("the address pool has an announcer; stage 10 connects to a guest", no_pool),
     }
     checks = LINKS | {"VM": (*LINKS["VM"], *GUESTS)}
@@ -96,10 +101,6 @@ def _cluster_links(cluster: ClusterState, state: HostState, settings: Settings) 
         )
         for link in CLUSTER_LINKS
     }
-
-
-def _all_offered(cluster: ClusterState, names: Sequence[str], node: str) -> bool:
-    return all(cluster.allocatable(name, node) for name in names)
 
 
 def _persistence(state: HostState, cards: Sequence[Card]) -> Link:

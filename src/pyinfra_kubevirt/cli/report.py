@@ -33,7 +33,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "cards": [
             {
                 "address": card.gpu.address,
-                "held_by": diagnosis.holders(card.gpu.address),
+                "held_by": diagnosis.holders(card),
                 "functions": [
                     {"address": f.address, "id": f.pci_id, "group": f.group, "driver": f.driver}
                     for f in card.functions
@@ -71,15 +71,17 @@ def card_table(diagnosis: Diagnosis, cards: Sequence[Card]) -> str:
     state = diagnosis.state
     nobody = "-" if state.is_root and not state.is_listing else "not seen"
     for card in cards:
+        holders = ", ".join(diagnosis.holders(card)) or nobody
         for function in card.functions:
+            is_first = function is card.functions[0]
             rows.append(
                 (
-                    card.gpu.address if function is card.functions[0] else "",
+                    card.gpu.address if is_first else "",
                     function.address,
                     function.pci_id,
                     "-" if function.group is None else str(function.group),
                     function.driver or "none",
-                    ", ".join(diagnosis.holders(function.address)) or nobody,
+                    holders if is_first else "",
                     function.name,
                 )
             )

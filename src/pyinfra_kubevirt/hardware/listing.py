@@ -27,7 +27,7 @@ _NO_GROUPS = re.compile(
 
 def lines_of(data: bytes) -> list[str]:
     text = unicodedata.normalize("NFKC", data.decode(json.detect_encoding(data), errors="replace"))
-    return [" ".join(line.split()) for line in _INVISIBLE.sub("", text).splitlines()]
+    return [" ".join(line.split()) for line in _INVISIBLE.sub("", text).splitlines() if line]
 
 
 def read_listings(
