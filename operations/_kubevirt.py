@@ -1,7 +1,5 @@
 """KubeVirt: its operator, its one custom resource, and virtctl."""
 
-from collections.abc import Mapping, Sequence
-
 from pyinfra_kubevirt import upstream as pins
 from pyinfra_kubevirt.facts.digest import FileDigest
 from pyinfra_kubevirt.kube.client import Client
@@ -42,7 +40,7 @@ def virtctl(session: Session) -> Steps:
 
 def configure(
     session: Session,
-    devices: Mapping[str, Sequence[Object]],
+    devices: manifests.Shares,
     *,
     version: str | None = None,
     mends: tuple[str, ...] = (),

@@ -11,6 +11,7 @@ from pyinfra_kubevirt.manifests.kubevirt import (
     permitted_device,
     permitted_devices,
 )
+from pyinfra_kubevirt.permits import Entry, members
 
 PLAIN = Settings()
 T4, L40S = (permitted_device(PLAIN, pci_id) for pci_id in ("10de:1eb8", "10de:26b9"))
@@ -58,3 +59,38 @@ def test_a_record_we_cannot_read_is_not_overwritten(text):
     live["metadata"]["annotations"] = {OWNED: text}
     with pytest.raises(Refusal, match="record-unreadable"):
         custom_resource(PLAIN, live)
+
+
+def test_a_cr_that_someone_else_installed_gets_our_entries_and_nothing_more():
+    changed = custom_resource(PLAIN, theirs(L40S), {"a": [T4]})
+    assert permitted_devices(changed) == [L40S, T4]
+    assert "labels" not in changed["metadata"]
+    assert changed["spec"].keys() == {"configuration"}
+
+
+def test_a_spare_entry_gives_way_to_any_other_whoever_comes_first():
+    spare = Entry("pciHostDevices", {**T4, "resourceName": "a.b/c"}, is_spare=True)
+    assert permitted_devices(custom_resource(PLAIN, theirs(T4), {"a": [spare]})) == [T4]
+    shares = {"a": [spare], "b": [T4]}
+    for order in ("ab", "ba"):
+        live = None
+        for node in order:
+            live = custom_resource(PLAIN, live, {node: shares[node]})
+        assert permitted_devices(live) == [T4]
+        assert all(custom_resource(PLAIN, live, {node: shares[node]}) == live for node in order)
+
+
+def test_one_nodes_gate_and_vgpu_types_survive_the_runs_of_others_and_go_with_it():
+    types = {"nodeSelector": {"kubernetes.io/hostname": "a"}, "mediatedDeviceTypes": ["nvidia-1"]}
+    others = {"nodeSelector": {"rack": "2"}, "mediatedDeviceTypes": ["nvidia-2"]}
+    share = [Entry("featureGates", "GPUsWithDRA"), Entry("nodeMediatedDeviceTypes", types)]
+    live = custom_resource(PLAIN, custom_resource(PLAIN, None, {"a": share}), {"b": [T4]})
+    assert feature_gates(live) == ["GPUsWithDRA", "HostDevices"]
+    assert members(live, "nodeMediatedDeviceTypes") == [types]
+    live["spec"]["configuration"]["mediatedDevicesConfiguration"]["nodeMediatedDeviceTypes"] += [
+        others
+    ]
+    withdrawn = custom_resource(PLAIN, live, {"a": []})
+    assert feature_gates(withdrawn) == ["HostDevices"]
+    assert members(withdrawn, "nodeMediatedDeviceTypes") == [others]
+    assert custom_resource(PLAIN, withdrawn) == withdrawn

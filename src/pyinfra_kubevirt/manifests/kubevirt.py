@@ -5,88 +5,110 @@ An annotation records which entries are ours, and for which nodes. The rest are 
 
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from pyinfra_kubevirt.findings import Refusal
-from pyinfra_kubevirt.manifests.common import MANAGED
+from pyinfra_kubevirt.manifests.common import MANAGED, is_ours
 from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.permits import (
+    LISTS,
+    Entry,
+    feature_gates,
+    key_of,
+    members,
+    permitted_devices,
+    selector_of,
+)
 from pyinfra_kubevirt.settings import Settings
+
+__all__ = [
+    "OWNED",
+    "REF",
+    "Shares",
+    "custom_resource",
+    "feature_gates",
+    "permitted_device",
+    "permitted_devices",
+    "selector_of",
+]
 
 REF = Ref("kubevirt.io/v1", "KubeVirt", "kubevirt", "kubevirt")
 OWNED = "pyinfra-kubevirt/owned"
 _FORMAT = 1
+
+Shares = Mapping[str, Sequence[Entry | Object]]
+"""What each node wants. A plain dict is an entry of pciHostDevices."""
 
 
 def permitted_device(settings: Settings, pci_id: str) -> Object:
     return {"pciVendorSelector": pci_id, "resourceName": settings.resource_name(pci_id)}
 
 
-def permitted_devices(cr: Object | None) -> list[Object]:
-    path = ("spec", "configuration", "permittedHostDevices", "pciHostDevices")
-    return list(dig(cr, *path, default=[]))
-
-
-def feature_gates(cr: Object | None) -> list[str]:
-    path = ("spec", "configuration", "developerConfiguration", "featureGates")
-    return list(dig(cr, *path, default=[]))
-
-
-def selector_of(entry: Object) -> str:
-    return str(entry["pciVendorSelector"]).lower()
-
-
 def custom_resource(
-    settings: Settings,
-    live: Object | None = None,
-    devices: Mapping[str, Sequence[Object]] | None = None,
+    settings: Settings, live: Object | None = None, devices: Shares | None = None
 ) -> Object:
     """`devices` replaces the entries of the nodes that it names. Other nodes keep theirs."""
     owned = _read_owned(live)
-    their_gates = [gate for gate in feature_gates(live) if gate not in owned["gates"]]
-    wanted_gates = dict.fromkeys(["HostDevices", *settings.kubevirt_feature_gates])
-    our_gates = [gate for gate in wanted_gates if gate not in their_gates]
-
-    was_ours = {selector_of(each["entry"]) for each in owned["pciHostDevices"]}
-    theirs = [entry for entry in permitted_devices(live) if selector_of(entry) not in was_ours]
-    ours = _our_devices(owned["pciHostDevices"], devices or {}, theirs)
-
-    developer: Object = {"featureGates": _in_order(feature_gates(live), their_gates + our_gates)}
+    shares = {
+        node: [each if isinstance(each, Entry) else Entry("pciHostDevices", each) for each in share]
+        for node, share in (devices or {}).items()
+    }
+    record: Object = {"version": _FORMAT}
+    configuration: Object = {}
+    for name, parent in LISTS.items():
+        recorded, present = owned.get(name, []), members(live, name)
+        was_ours = {key_of(each["entry"]) for each in recorded}
+        was_ours |= set(owned["gates"]) if name == "featureGates" else set()
+        theirs = [member for member in present if key_of(member) not in was_ours]
+        ours = _our_members(name, recorded, shares, theirs)
+        wanted = theirs + [each["entry"] for each in ours]
+        if name == "featureGates":
+            for_all = dict.fromkeys(["HostDevices", *settings.kubevirt_feature_gates])
+            record["gates"] = [gate for gate in for_all if gate not in theirs]
+            wanted = list(dict.fromkeys([*wanted, *for_all]))
+        # A list that we once wrote is sent for good: leaving it out would delete the others' part.
+        if ours or name in owned:
+            record[name] = ours
+        if wanted and (name in record or name == "featureGates"):
+            configuration.setdefault(parent, {})[name] = _in_order(present, wanted)
     if settings.allow_emulation:
-        developer["useEmulation"] = True
-    configuration: Object = {"developerConfiguration": developer}
-    if entries := theirs + [each["entry"] for each in ours]:
-        in_order = _in_order(permitted_devices(live), entries)
-        configuration["permittedHostDevices"] = {"pciHostDevices": in_order}
+        configuration["developerConfiguration"]["useEmulation"] = True
 
-    record = {"version": _FORMAT, "gates": our_gates, "pciHostDevices": ours}
-    return (Ref.of(live) if live else REF).stub(
-        metadata={"labels": MANAGED, "annotations": {OWNED: json.dumps(record, sort_keys=True)}},
-        spec={
-            "configuration": configuration,
-            # By default, deleting this object takes every VM with it.
-            "uninstallStrategy": "BlockUninstallIfWorkloadsExist",
-        },
-    )
+    metadata: Object = {"annotations": {OWNED: json.dumps(record, sort_keys=True)}}
+    spec: Object = {"configuration": configuration}
+    if live is None or is_ours(live):
+        metadata["labels"] = MANAGED
+        # By default, deleting this object takes every VM with it.
+        spec["uninstallStrategy"] = "BlockUninstallIfWorkloadsExist"
+    return (Ref.of(live) if live else REF).stub(metadata=metadata, spec=spec)
 
 
-def _our_devices(
-    recorded: list[Object], devices: Mapping[str, Sequence[Object]], theirs: list[Object]
+def _our_members(
+    name: str, recorded: list[Object], shares: Mapping[str, list[Entry]], theirs: list[Any]
 ) -> list[Object]:
-    entries = {selector_of(each["entry"]): each["entry"] for each in recorded}
-    nodes = {selector_of(each["entry"]): set(each["nodes"]) - set(devices) for each in recorded}
-    foreign = {selector_of(entry): entry for entry in theirs}
-    for node, wanted in devices.items():
-        for entry in wanted:
-            selector = selector_of(entry)
-            if selector in foreign:
-                _require_agreement(entry, foreign[selector])
-            else:
-                entries[selector] = entry
-                nodes.setdefault(selector, set()).add(node)
-    return [
-        {"entry": entries[selector], "nodes": sorted(users)}
-        for selector, users in sorted(nodes.items())
-        if users
-    ]
+    ours = {
+        key_of(each["entry"]): {**each, "nodes": users}
+        for each in recorded
+        if (users := sorted(set(each["nodes"]) - set(shares)))
+    }
+    foreign = {key_of(member): member for member in theirs}
+    for node, share in shares.items():
+        for entry in (each for each in share if each.list_name == name):
+            if entry.key in foreign:
+                if not entry.is_spare and isinstance(entry.value, dict):
+                    _require_agreement(entry.value, foreign[entry.key])
+                continue
+            earlier = ours.get(entry.key, {"nodes": [], "spare": True})
+            was_spare = earlier.get("spare", False)
+            if entry.is_spare and not was_spare:
+                continue
+            users = earlier["nodes"] if entry.is_spare == was_spare else []
+            # Nodes that disagree on a spare entry must not take turns to rewrite it.
+            if entry.is_spare and users and earlier["entry"] != entry.value:
+                continue
+            spare = {"spare": True} if entry.is_spare else {}
+            ours[entry.key] = {"entry": entry.value, "nodes": sorted({*users, node}), **spare}
+    return [ours[key] for key in sorted(ours)]
 
 
 def _require_agreement(ours: Object, theirs: Object) -> None:
@@ -94,14 +116,15 @@ def _require_agreement(ours: Object, theirs: Object) -> None:
 
     def offer(entry: Object) -> str:
         external = " from an external plugin" if entry.get("externalResourceProvider") else ""
-        return f"{entry['resourceName']}{external}"
+        return f"{entry.get('resourceName')}{external}"
 
     if offer(ours) != offer(theirs):
+        provider = "nvidia-plugin" if theirs.get("externalResourceProvider") else "kubevirt"
         raise Refusal.of(
             "selector-taken",
             f"someone else permits {selector_of(ours)} as {offer(theirs)}; we want {offer(ours)}",
-            f'Set gpu_resource_name="{theirs["resourceName"]}", or remove that entry with '
-            "`kubectl -n kubevirt edit kubevirt`.",
+            f'Set gpu_resource_name="{theirs["resourceName"]}" and gpu_provider="{provider}", or '
+            "remove that entry with `kubectl -n kubevirt edit kubevirt`.",
         )
 
 

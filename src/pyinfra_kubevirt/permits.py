@@ -1,0 +1,62 @@
+"""The lists of the KubeVirt CR that decide which devices reach guests, and their entries."""
+
+from dataclasses import dataclass
+from json import dumps
+from typing import Any
+
+from pyinfra_kubevirt.objects import Object, dig
+
+_PERMITTED, _MEDIATED = "permittedHostDevices", "mediatedDevicesConfiguration"
+# Each list's parent in spec.configuration.
+LISTS = {
+    "featureGates": "developerConfiguration",
+    "pciHostDevices": _PERMITTED,
+    "mediatedDevices": _PERMITTED,
+    "mediatedDeviceTypes": _MEDIATED,
+    "nodeMediatedDeviceTypes": _MEDIATED,
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A member of one of those lists. A spare one gives way to any other with its key."""
+
+    list_name: str
+    value: Any
+    is_spare: bool = False
+
+    @property
+    def key(self) -> str:
+        return key_of(self.value)
+
+
+def members(cr: Object | None, list_name: str) -> list[Any]:
+    return list(dig(cr, "spec", "configuration", LISTS[list_name], list_name, default=[]))
+
+
+def permitted_devices(cr: Object | None) -> list[Object]:
+    return members(cr, "pciHostDevices")
+
+
+def feature_gates(cr: Object | None) -> list[str]:
+    return members(cr, "featureGates")
+
+
+def selector_of(entry: Object) -> str:
+    """As KubeVirt compares it."""
+    if "mdevNameSelector" in entry:
+        return str(entry["mdevNameSelector"]).replace(" ", "_")
+    return str(entry["pciVendorSelector"]).lower()
+
+
+def entries_by_selector(cr: Object | None) -> dict[str, Object]:
+    """As KubeVirt reads the lists: of two entries with one selector, the later wins."""
+    entries = [*permitted_devices(cr), *members(cr, "mediatedDevices")]
+    return {selector_of(entry): entry for entry in entries}
+
+
+def key_of(member: Any) -> str:
+    """Two members of a list with the same key contradict or repeat each other."""
+    if isinstance(member, str):
+        return member
+    return selector_of(member) if "resourceName" in member else dumps(member, sort_keys=True)
