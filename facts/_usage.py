@@ -49,7 +49,8 @@ class Usage:
         for name, path in self._paths.items():
             behind[name.partition("/")[2]] = addresses_in(path)[-1:]
         for device in devices.values():
-            if device.on_vfio:
+            # During a hung unbind the driver link is already gone.
+            if not device.on_host_driver:
                 behind[str(device.group)].append(device.address)
         for line in self._seen["nvidia minors"]:
             behind[f"nvidia{line.split()[-1]}"] = addresses_in(line)

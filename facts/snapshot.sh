@@ -60,7 +60,7 @@ grep -rlZE 'vfio.pci' /etc/udev/rules.d /etc/driverctl.d /etc/initramfs-tools /e
 echo '# newer than initramfs'
 initramfs=/boot/initrd.img
 [ -e $initramfs ] || initramfs=/boot/initrd.img-$(uname -r)
-find /etc/modprobe.d /etc/initramfs-tools /etc/udev/rules.d -type f -newer "$initramfs"
+find -H /etc/modprobe.d /etc/initramfs-tools /etc/udev/rules.d -type f -newer "$initramfs"
 echo '# record'; grep -av '^#' /var/lib/pyinfra-kubevirt/record.json
 
 echo '# kubelet'; grep -aE '^(cgroupDriver|failSwapOn):' /var/lib/kubelet/config.yaml

@@ -194,7 +194,9 @@ def test_a_rule_for_the_twin_does_not_keep_this_card(machine):
 
 
 def test_an_initramfs_older_than_the_rule(machine):
-    image = machine.write("/boot/initrd.img", "")
+    image = machine.write(f"/boot/initrd.img-{ubuntu.KERNEL}", "")
+    machine.path("/boot/initrd.img").symlink_to(image.name)
+    os.utime(machine.path("/boot/initrd.img"), (0, 0), follow_symlinks=False)
     assert machine.verdict() == {}
     os.utime(image, (0, 0))
     assert machine.verdict() == {"initramfs-stale": "warning"}
