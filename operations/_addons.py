@@ -9,11 +9,12 @@ from pyinfra_kubevirt.kube.wait import wait_until
 from pyinfra_kubevirt.manifests import addons, metallb
 from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
 from pyinfra_kubevirt.operations._cluster import STORAGE, converge, upstream
-from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
+from pyinfra_kubevirt.runtime import Change, Session, Steps, check, cluster_wide, step
 from pyinfra_kubevirt.status import Status, progressing, ready
 
 
 @step
+@cluster_wide
 def local_path(session: Session) -> Steps:
     classes = _listed(session, STORAGE.api_version, STORAGE.kind)
     defaults = [each["metadata"]["name"] for each in classes if is_default_class(each)]
@@ -24,6 +25,7 @@ def local_path(session: Session) -> Steps:
 
 
 @step
+@cluster_wide
 def metrics_server(session: Session) -> Steps:
     verify = session.settings.metrics_server_verify_kubelet
     bundle = addons.metrics_server(upstream(session, "metrics-server"), verify_kubelet=verify)
@@ -73,12 +75,14 @@ def pool_is_usable(session: Session) -> None:
 
 
 @step
+@cluster_wide
 def load_balancer(session: Session) -> Steps:
     bundle = addons.metallb(upstream(session, "metallb"))
     yield from converge(session, bundle, mends=("no-announcer",))
 
 
 @step
+@cluster_wide
 def pool(session: Session) -> Steps:
     mends = ("pool-absent", "pool-not-advertised")
     yield from converge(session, metallb.pool(session.settings), mends=mends)
@@ -93,6 +97,7 @@ def node_is_not_excluded(session: Session) -> Steps:
 
 
 @check
+@cluster_wide
 def pool_is_announced(session: Session) -> None:
     cluster = survey(session.cluster, "")
     findings = pool_checks.addresses_are_announced(cluster, session.host_state, session.settings)

@@ -10,7 +10,7 @@ from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations import _files
 from pyinfra_kubevirt.operations._cluster import KUBEVIRT, compare, converge, described, upstream
 from pyinfra_kubevirt.readiness import status_of
-from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.runtime import Change, Session, Steps, cluster_wide, step
 from pyinfra_kubevirt.runtime.downloads import fetch, sha256_of, unverified
 from pyinfra_kubevirt.status import Status, progressing
 
@@ -19,11 +19,13 @@ _CONFLICTS_TOLERATED = 20
 
 
 @step
+@cluster_wide
 def operator(session: Session) -> Steps:
     yield from converge(session, upstream(session, "kubevirt"))
 
 
 @step
+@cluster_wide
 def custom_resource(session: Session) -> Steps:
     yield from configure(session, {}, version=session.settings.kubevirt_version)
 

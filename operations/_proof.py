@@ -24,7 +24,7 @@ from pyinfra_kubevirt.manifests.common import namespace
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations._cluster import KUBEVIRT, converge, require
 from pyinfra_kubevirt.operations._gpu import resources_of
-from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.runtime import Change, Session, Steps, cluster_wide, step
 from pyinfra_kubevirt.status import Phase, Status, progressing, ready
 
 _MENDS = ("proof-missing", "proof-postponed")
@@ -42,6 +42,7 @@ def no_leftovers(session: Session) -> Steps:
 
 
 @step
+@cluster_wide
 def home(session: Session) -> Steps:
     yield from converge(session, [namespace(proofs.NAMESPACE)])
 

@@ -13,10 +13,11 @@ from pyinfra_kubevirt.operations._cluster import CDI, STORAGE, converge, require
 from pyinfra_kubevirt.operations._golden import plan_imports, run_import
 from pyinfra_kubevirt.operations._sources import staleness, stamp_of
 from pyinfra_kubevirt.operations._volumes import Holdings
-from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.runtime import Change, Session, Steps, cluster_wide, step
 
 
 @step
+@cluster_wide
 def cdi_operator(session: Session) -> Steps:
     """Install CDI's operator."""
     if not session.is_planned("storage-absent"):
@@ -25,6 +26,7 @@ def cdi_operator(session: Session) -> Steps:
 
 
 @step
+@cluster_wide
 def cdi_resource(session: Session) -> Steps:
     """Have the operator deploy CDI. Feature gates that others added are kept."""
     live = _live(session, CDI_RESOURCE)
@@ -33,6 +35,7 @@ def cdi_resource(session: Session) -> Steps:
 
 
 @step
+@cluster_wide
 def object_store(session: Session) -> Steps:
     """Run MinIO in the cluster. Its credentials are generated once and live only in Secrets."""
     settings = session.settings

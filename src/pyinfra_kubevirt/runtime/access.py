@@ -41,7 +41,7 @@ def connect(
     if not kubeconfig:
         raise Refusal.of(
             "cluster-absent",
-            f"there is no cluster here: {ADMIN_CONF} is missing",
+            f"there is no cluster on {shell.host.name}: {ADMIN_CONF} is missing",
             "Run deploys/s02_kubernetes.py, or deploys/site.py.",
         )
     credentials = Credentials.from_kubeconfig(kubeconfig, origin=ADMIN_CONF)

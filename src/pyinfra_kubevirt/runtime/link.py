@@ -56,7 +56,7 @@ class Link:
     def __init__(self, host: Host) -> None:
         self.host = host
         self._reconnecting = RLock()
-        self._tune()
+        self.tune()
 
     @property
     def is_local(self) -> bool:
@@ -94,7 +94,7 @@ class Link:
                     gevent.sleep(0.1)
                     return False
             clear_askpass_cache(self.host)
-            self._tune()
+            self.tune()
             return True
 
     def spawn(self, command: str) -> Stream:
@@ -112,7 +112,7 @@ class Link:
         channel.exec_command(command)
         return channel
 
-    def _tune(self) -> None:
+    def tune(self) -> None:
         if self.transport is None:
             return
         self.transport.set_keepalive(15)

@@ -1,9 +1,11 @@
 """What the operations of one host share during a run."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
+from copy import copy
 from typing import Any, TypeVar, cast
 
+from gevent.lock import RLock
 from pyinfra import logger
 from pyinfra.api.arguments import pop_global_arguments
 from pyinfra.api.facts import FactBase
@@ -16,6 +18,7 @@ from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.runtime.access import connect, direct, sees_host
 from pyinfra_kubevirt.runtime.progress import Progress
+from pyinfra_kubevirt.runtime.roster import Role, Roster
 from pyinfra_kubevirt.runtime.shell import Shell
 from pyinfra_kubevirt.settings import Settings
 
@@ -31,10 +34,14 @@ class Session:
         self._shell = Shell(host, self._arguments)
         self.progress = Progress(self.log)
         self.stage_seconds: dict[str, float] = defaultdict(float)
+        self.role = Role.of(host)
+        self.last_settings: Settings | None = None
         self.has_failed = False
         self.has_pending_changes = False
         self._facts: dict[tuple[object, ...], Any] = {}
         self._client: Client | None = None
+        self._reading, self._connecting = RLock(), RLock()
+        self._news_since = 0
         self._planned: set[str] = set()
         self._reported: set[Finding] = set()
         self._was_previewing = True
@@ -53,6 +60,9 @@ class Session:
     def settings(self) -> Settings:
         """The running stage's settings, or the host's data for an operation used alone."""
         given: Settings | None = self.host.get_deploy_data().get(SETTINGS_KEY)
+        if given is None and not self.host.in_op:
+            # Another host is asking, between our operations.
+            given = self.last_settings
         return given or Settings.from_data(self.host.data.dict())
 
     @property
@@ -69,6 +79,32 @@ class Session:
             )
         return self._shell
 
+    @property
+    def roster(self) -> Roster:
+        return Roster.of(self.host)
+
+    @property
+    def is_worker(self) -> bool:
+        return self.role is Role.WORKER
+
+    @property
+    def control_plane(self) -> "Session":
+        """Our own session, unless we are a worker. It connects if --limit has left it out."""
+        session = Session.of(self.roster.control_plane)
+        if session is not self:
+            with session._connecting:
+                session._reach()
+            session.begin_operation()
+        return session
+
+    @property
+    def peers(self) -> list["Session"]:
+        """The hosts of our cluster that take part in this run and have not failed, we included."""
+        sessions = [Session.of(host) for host in self.roster.taking_part]
+        for session in sessions:
+            session.begin_operation()
+        return sessions
+
     def begin_operation(self) -> None:
         if self._was_previewing and not self.previewing:
             # The user may have sat at the prompt for an hour.
@@ -77,6 +113,10 @@ class Session:
             self._planned.clear()
             self._reported.clear()
             self.forget()
+
+    def end_operation(self) -> None:
+        if not self.previewing:
+            self._news_since = self.roster.reads.now()
 
     @property
     def operation_names(self) -> set[str]:
@@ -94,17 +134,24 @@ class Session:
     def fact(self, fact: type[FactBase[T]], *args: object) -> T:
         """A fact, read as root and kept until something changes. Arguments must be hashable."""
         key = (fact, *args)
-        if key not in self._facts:
-            instance = fact()
-            command = instance.command(*args) if callable(instance.command) else instance.command
-            doing, secret = f"reading {fact.__name__}", getattr(fact, "secret", False)
-            output = self.shell.read(f"set +e\n{command}", doing=doing, secret=secret)
-            lines = output.split("\n") if output else []
-            self._facts[key] = instance.process(lines) if lines else instance.default()
-        return cast(T, self._facts[key])
+        with self._reading:
+            if key not in self._facts:
+                self._facts[key] = self._read(fact, args)
+            return cast(T, self._facts[key])
+
+    def shared(self, read: Callable[..., T], *args: Hashable) -> T:
+        """`read(self.cluster, *args)`, or the answer that a peer got since we last did anything.
+
+        For lists that every host needs. The answer is not to be modified.
+        """
+        client = self.cluster
+        return self.roster.reads.get(
+            (read, *args), lambda: read(client, *args), since=self._news_since
+        )
 
     def forget(self, only: type[FactBase[Any]] | None = None) -> None:
         self._facts = {key: seen for key, seen in self._facts.items() if only not in (None, key[0])}
+        self._news_since = self.roster.reads.now()
 
     @property
     def host_state(self) -> HostState:
@@ -139,14 +186,13 @@ class Session:
     @property
     def cluster(self) -> Client:
         """The cluster's API. Refuses with `cluster-absent` where there is none yet."""
-        if self._client is None and not self.settings.builds_cluster:
-            self._client = direct(self.settings, self.progress, self._patience())
-        if self._client is None:
-            if self.is_planned("cluster-absent"):
-                raise Refusal.of("cluster-absent", "there is no cluster yet", "Run stage 02.")
-            self._client = connect(self.shell, self.settings, self.progress, self._patience())
-        self._client.patience = self._patience()
-        return self._client
+        owner = Session.of(self.roster.control_plane)
+        with owner._connecting:
+            owner._client = owner._client or self._connect()
+        # The copy shares the connections, and tells this host's log what it waits for.
+        client = copy(owner._client)
+        client.progress, client.patience = self.progress, self._patience()
+        return client
 
     def forget_cluster(self) -> None:
         """Call after a reboot or kubeadm: the next use reads the credentials and waits afresh."""
@@ -156,6 +202,10 @@ class Session:
         """Tell the rest of a preview that the change about to be shown mends these findings."""
         if self.previewing:
             self._planned.update(codes)
+
+    @property
+    def planned(self) -> frozenset[str]:
+        return frozenset(self._planned)
 
     def is_planned(self, code: str) -> bool:
         return code in self._planned
@@ -178,6 +228,34 @@ class Session:
 
     def log(self, message: str) -> None:
         self.host.log(message)
+
+    def _read(self, fact: type[FactBase[T]], args: tuple[object, ...]) -> T:
+        instance = fact()
+        command = instance.command(*args) if callable(instance.command) else instance.command
+        doing, secret = f"reading {fact.__name__}", getattr(fact, "secret", False)
+        output = self.shell.read(f"set +e\n{command}", doing=doing, secret=secret)
+        lines = output.split("\n") if output else []
+        return instance.process(lines) if lines else instance.default()
+
+    def _connect(self) -> Client:
+        if not self.settings.builds_cluster:
+            return direct(self.settings, self.progress, self._patience())
+        if self.is_planned("cluster-absent"):
+            raise Refusal.of("cluster-absent", "there is no cluster yet", "Run stage 02.")
+        return connect(self.control_plane.shell, self.settings, self.progress, self._patience())
+
+    def _reach(self) -> None:
+        host, state = self.host, self.host.state
+        if not host.connected and host not in state.failed_hosts:
+            host.connect(reason="for its cluster")
+            self._shell.link.tune()
+        if not host.connected:
+            state.failed_hosts.add(host)
+            raise Refusal.of(
+                "control-plane-unreachable",
+                f"the cluster is reached through {host.name}, which does not answer on SSH",
+                "Bring it back and run again.",
+            )
 
     def _patience(self) -> float:
         return min(self.settings.wait_timeout, 10 if self.previewing else 600)

@@ -35,9 +35,9 @@ def stage(name: str) -> Callable[[Callable[[Settings], None]], Stage]:
             if global_arguments:
                 unknown = ", ".join(global_arguments)
                 raise DeployError(f"{unknown}: pass settings as Settings(...), or as host data")
-            settings = settings or _settings_of(host)
-            if not any(isinstance(each, _StageTimes) for each in host.state.callback_handlers):
-                host.state.add_callback_handler(_StageTimes())
+            settings = _admitted(Session.of(host), name, settings)
+            if not any(isinstance(each, _AtTheEnd) for each in host.state.callback_handlers):
+                host.state.add_callback_handler(_AtTheEnd())
             with host.deploy(name, arguments, {SETTINGS_KEY: settings, STAGE_KEY: name}):
                 function(settings)
 
@@ -59,9 +59,29 @@ def run_as_file(module_name: str, deploy: Stage) -> None:
     deploy()
 
 
+def _admitted(session: Session, stage: str, given: Settings | None) -> Settings:
+    """The stage's settings. A bad inventory ends the run, for every host, before it begins."""
+    host = session.host
+    if outer := host.get_deploy_data().get(SETTINGS_KEY):
+        return given or outer
+    try:
+        roster = session.roster
+    except Refusal as refusal:
+        raise DeployError(f"bad groups; nothing was changed\n{refusal}") from None
+    settings = session.last_settings = given or _settings_of(host)
+    if session.is_worker and given is None and stage not in roster.stage_settings:
+        # Under --limit the control plane never gets here, yet its settings made the cluster.
+        roster.require_agreement(stage, roster.control_plane, _settings_of(roster.control_plane))
+    try:
+        roster.require_agreement(stage, host, settings)
+    except Refusal as refusal:
+        raise DeployError(f"the hosts disagree; nothing was changed\n{refusal}") from None
+    return settings
+
+
 def _settings_of(host: Host) -> Settings:
     try:
-        return Session.of(host).settings
+        return Settings.from_data(host.data.dict())
     except Refusal as refusal:
         raise DeployError(f"bad settings for {host.name}; nothing was changed\n{refusal}") from None
 
@@ -76,9 +96,19 @@ def _interrupt(_signal: int, _frame: FrameType | None) -> None:
         loop.run_callback_threadsafe(gevent.kill, running, Interrupted)
 
 
-class _StageTimes(BaseStateCallback):
+class _AtTheEnd(BaseStateCallback):
     @staticmethod
     def host_disconnect(state: State, host: Host) -> None:
-        if times := Session.of(host).stage_seconds:
+        session = Session.of(host)
+        if session.is_worker and session.last_settings is not None:
+            _release(session.roster.control_plane)
+        if times := session.stage_seconds:
             rows = "".join(f"\n    {name:<28}{seconds:8.1f} s" for name, seconds in times.items())
             host.log(f"Time in each stage:{rows}")
+
+
+def _release(control_plane: Host) -> None:
+    """pyinfra closes only what it opened, and a sudo helper may be left on that host."""
+    if control_plane.connected and control_plane not in control_plane.state.activated_hosts:
+        control_plane.connected = False
+        control_plane.disconnect()

@@ -4,7 +4,7 @@ import inspect
 import time
 from collections.abc import Callable, Generator, Iterator
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import gevent
 from greenlet import greenlet
@@ -21,6 +21,10 @@ from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.runtime.session import Session
 
 P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., object])
+
+# Each operation that one host does for all, and whether a worker may be that host.
+_SHARED: dict[object, bool] = {}
 
 
 class Change:
@@ -70,6 +74,22 @@ def check(function: Callable[Concatenate[Session, P], None]) -> PyinfraOperation
     return _as_operation(function, changes=False)
 
 
+def cluster_wide(function: F) -> F:
+    """Goes under `@step` or `@check`: done once a run, for all hosts of a cluster.
+
+    The control plane does it, or the first worker to get there if the control plane takes no
+    part. The others wait, learn what its preview planned, and stop if it fails.
+    """
+    _SHARED[function] = True
+    return function
+
+
+def on_control_plane(function: F) -> F:
+    """Like `cluster_wide`, for work on the control plane's own host. No worker stands in."""
+    _SHARED[function] = False
+    return function
+
+
 def _as_operation(
     function: Callable[Concatenate[Session, P], Steps | None], *, changes: bool
 ) -> PyinfraOperation[P]:
@@ -80,14 +100,21 @@ def _as_operation(
             if not session.previewing:
                 yield _Outcome("stopped by an earlier failure", ok=False)
             return
+
+        def perform() -> Iterator[PyinfraCommand]:
+            if changes and not session.previewing:
+                session.lock_host()
+            yield from _announced(session, function(session, *args, **kwargs))
+
         started = time.monotonic()
         running_operations.add(gevent.getcurrent())
         try:
             with session.progress.shown():
                 session.begin_operation()
-                if changes and not session.previewing:
-                    session.lock_host()
-                yield from _announced(session, function(session, *args, **kwargs))
+                if function not in _SHARED:
+                    yield from perform()
+                elif _is_ours_to_do(session, stands_in=_SHARED[function]):
+                    yield from _for_all(session, perform())
         except Refusal as refusal:
             yield from _refused(session, refusal, changes=changes)
         except Interrupted:
@@ -95,6 +122,7 @@ def _as_operation(
             yield from _refused(session, interrupted, changes=changes)
         finally:
             running_operations.discard(gevent.getcurrent())
+            session.end_operation()
             if not session.previewing:
                 session.add_time(time.monotonic() - started)
 
@@ -102,6 +130,46 @@ def _as_operation(
     visible: Any = commands
     visible.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
     return operation()(commands)
+
+
+def _is_ours_to_do(session: Session, *, stands_in: bool) -> bool:
+    """If another host does it, this waits for that, and takes over the outcome."""
+    roster, operation = session.roster, session.host.current_op_hash or ""
+    turn = roster.turn(operation)
+    if session.is_worker:
+        turn.wait_for(roster.control_plane, operation)
+    if turn.doer in (None, session.host):
+        return stands_in or not session.is_worker
+    turn.ended.wait()
+    if turn.has_failed:
+        raise Refusal.of(
+            "cluster-step-failed",
+            f"this host depends on a step that failed on {turn.doer}: "
+            + ", ".join(session.operation_names),
+            "Mend the error shown for that host and run again.",
+        )
+    session.plan(*turn.planned)
+    session.has_pending_changes |= turn.would_change
+    return False
+
+
+def _for_all(session: Session, commands: Iterator[PyinfraCommand]) -> Iterator[PyinfraCommand]:
+    turn = session.roster.turn(session.host.current_op_hash or "")
+    turn.doer, turn.has_failed = session.host, False
+    planned_before = session.planned
+    try:
+        for command in commands:
+            turn.would_change = session.previewing
+            yield command
+    except Refusal as refusal:
+        turn.has_failed = not all(session.is_planned(each.code) for each in refusal.findings)
+        raise
+    except (Exception, Interrupted):
+        turn.has_failed = True
+        raise
+    finally:
+        turn.planned = session.planned - planned_before
+        turn.ended.set()
 
 
 def _announced(session: Session, steps: Steps | None) -> Iterator[PyinfraCommand]:

@@ -1,0 +1,111 @@
+"""Which hosts of an inventory make up one cluster, and what they share during a run."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import cast
+
+from pyinfra.api.host import Host
+
+from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.runtime.sharing import SharedReads, Turn
+from pyinfra_kubevirt.settings import Settings
+from pyinfra_kubevirt.settings.agreement import disagreements
+
+_KEY = "pyinfra_kubevirt_roster"
+
+
+class Role(StrEnum):
+    """The last two are the names of inventory groups."""
+
+    ALONE = "alone"
+    CONTROL_PLANE = "control_plane"
+    WORKER = "workers"
+
+    @classmethod
+    def of(cls, host: Host) -> "Role":
+        return next(
+            (role for role in (cls.CONTROL_PLANE, cls.WORKER) if role in host.groups), cls.ALONE
+        )
+
+
+class Roster:
+    def __init__(self, control_plane: Host, workers: list[Host]) -> None:
+        self.control_plane = control_plane
+        self.hosts = [control_plane, *workers]
+        self.turns: dict[tuple[bool, str], Turn] = {}
+        self.reads = SharedReads()
+        self.stage_settings: dict[str, tuple[Host, Settings]] = {}
+
+    @classmethod
+    def of(cls, host: Host) -> "Roster":
+        """A host in neither group has one of its own. Refuses groups that make no cluster."""
+        if _KEY not in host.connector_data:
+            roster = cls(host, []) if Role.of(host) is Role.ALONE else cls._from_groups(host)
+            for member in roster.hosts:
+                member.connector_data[_KEY] = roster
+        return cast(Roster, host.connector_data[_KEY])
+
+    @classmethod
+    def _from_groups(cls, host: Host) -> "Roster":
+        planes, workers = (
+            [each for each in host.inventory if role in each.groups]
+            for role in (Role.CONTROL_PLANE, Role.WORKER)
+        )
+        if findings := list(_faults(planes, workers)):
+            raise Refusal(*findings)
+        if workers:
+            host.state.active_hosts = _ControlPlaneFirst(host.state.active_hosts)
+        return cls(planes[0], workers)
+
+    @property
+    def taking_part(self) -> list[Host]:
+        """Those that this run has reached, and that have not failed."""
+        state = self.control_plane.state
+        return [
+            host
+            for host in self.hosts
+            if host in state.active_hosts and host not in state.failed_hosts
+        ]
+
+    def require_agreement(self, stage: str, host: Host, settings: Settings) -> None:
+        """Refuse cluster-wide settings that differ from the first ones given for this stage."""
+        first, theirs = self.stage_settings.setdefault(stage, (host, settings))
+        if first is not host and (
+            found := [*disagreements((first.name, host.name), theirs, settings)]
+        ):
+            raise Refusal(*found)
+
+    def turn(self, operation: str) -> Turn:
+        return self.turns.setdefault((self.control_plane.state.is_executing, operation), Turn())
+
+
+class _ControlPlaneFirst(set[Host]):
+    """pyinfra takes hosts in the order of a set, so `--serial` could begin with a worker."""
+
+    def __iter__(self) -> Iterator[Host]:
+        hosts = set(super().__iter__())
+        listed = [each for each in next(iter(hosts)).inventory if each in hosts] if hosts else []
+        return iter(sorted(listed, key=lambda host: Role.of(host) is Role.WORKER))
+
+
+def _faults(planes: list[Host], workers: list[Host]) -> Iterator[Finding]:
+    if len(planes) > 1:
+        yield Finding(
+            "control-plane-count",
+            f"the group control_plane has {len(planes)} hosts ({', '.join(map(str, planes))}), "
+            "and a cluster with more than one control plane is not supported",
+            "Keep one of them there. Move the others to workers, or to another inventory.",
+        )
+    if not planes:
+        yield Finding(
+            "control-plane-count",
+            "the inventory has workers, but no host in the group control_plane",
+            "List it, even if it is built already. To leave it as it is, use --limit workers.",
+        )
+    for host in planes:
+        if host in workers:
+            yield Finding(
+                "role-conflict",
+                f"{host.name} is in both control_plane and workers",
+                "Take it out of workers. A control plane runs guests too.",
+            )
