@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import gevent
 from gevent.event import Event
+from gevent.monkey import is_module_patched
 
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.kube.client import Client, concurrently
@@ -50,7 +51,7 @@ def wait_until(
             else:
                 client.progress(f"waiting for {what}: {_first_of(status.reason)}")
                 watchers = watchers or _watch(client, wake_on, changed)
-                changed.wait(_LOOK_ANYWAY if wake_on else _LOOK_UNWATCHED)
+                changed.wait(_LOOK_ANYWAY if watchers else _LOOK_UNWATCHED)
                 gevent.sleep(_SETTLE)
                 changed.clear()
                 continue
@@ -124,6 +125,9 @@ def _watch(
             gevent.sleep(0.5)
             changed.set()
 
+    if not is_module_patched("socket"):
+        # A program that drives pyinfra's API may not have patched it, and a watch would block.
+        return []
     groups: dict[tuple[str, str, str | None], list[str]] = {}
     for ref in refs:
         groups.setdefault((ref.api_version, ref.kind, ref.namespace), []).append(ref.name)

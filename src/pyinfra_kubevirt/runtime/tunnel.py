@@ -6,7 +6,9 @@ from shlex import quote
 
 import gevent
 import paramiko
+from gevent.monkey import is_module_patched
 
+from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.runtime.link import DROPPED, Stream, read_line
 from pyinfra_kubevirt.runtime.shell import Shell
 
@@ -28,6 +30,12 @@ class Tunnel:
     def dial(self, address: str, port: int) -> socket.socket:
         if self._shell.link.is_local:
             return socket.create_connection((address, port), timeout=30)
+        if not is_module_patched("socket"):
+            raise Refusal.of(
+                "gevent-unpatched",
+                "this program has not patched its sockets for gevent, so a tunnel would hang",
+                "Call gevent.monkey.patch_all() first of all, as pyinfra's command does.",
+            )
         self._shell.ensure_connected()
         stream = self._open(address, port)
         # TLS needs a real socket, which a channel is not.
