@@ -83,7 +83,11 @@ class Shell:
                 _stdin=f"{_PRELUDE}{{\n{script}\n}} </dev/null\n",
                 **self._arguments(),
             )
-        except DROPPED:
+        except DROPPED as error:
+            if isinstance(error, EOFError) and self.link.is_up:
+                raise self.failure(
+                    "sudo", "sudo wants a password, and no terminal can ask"
+                ) from None
             raise ConnectionLost.to(self.host) from None
         if not ok and not self.link.is_up:
             raise ConnectionLost.to(self.host)
