@@ -4,13 +4,13 @@ A guest that we stop is annotated first. If the run dies, the next one starts it
 """
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gevent
 from gevent.event import Event
 
 from pyinfra_kubevirt.cluster_state import CREATED_BY, is_live
-from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_until
@@ -38,7 +38,7 @@ def existing(session: Session, vm: Ref) -> Object:
 
 def is_stopped(vm: Object, vmi: Object | None) -> bool:
     """Off, or on its way there, because someone wanted that."""
-    actions = [each["action"] for each in dig(vm, "status", "stateChangeRequests", default=[])]
+    actions = _requested(vm)
     if vm["spec"].get("runStrategy") == "Halted" or vm["spec"].get("running") is False:
         return True
     if "Start" in actions or vm["spec"].get("runStrategy") == "Always":
@@ -90,7 +90,17 @@ def request_start(session: Session, vm: Ref) -> None:
     strategy = dig(live, "metadata", "annotations", RESUME, default="Halted")
     if live["spec"].get("runStrategy") == "Halted" and strategy in ("Always", "Once"):
         client.patch(vm, {"spec": {"runStrategy": strategy}})
-    elif vmi is None:
+    elif vmi is None and "Start" not in _requested(live):
+        # KubeVirt refuses a start until it has struck the stop from its list.
+        wait_until(
+            client,
+            lambda: (
+                progressing("still listed") if "Stop" in _requested(client.get(vm)) else ready()
+            ),
+            what=f"KubeVirt to close the stop of guest {vm.name}",
+            timeout=session.settings.wait_timeout,
+            wake_on=[vm],
+        )
         _request(client, vm, "start")
 
 
@@ -164,7 +174,13 @@ def shut_down_for_reboot(session: Session) -> None:
     )
     for ref in _owed(client):
         keep_promise(session, ref)
-    session.judge(finding.waived() for each in shutdowns for finding in each.findings)
+    # The guests are off whichever way it went, so the reboot may as well go ahead.
+    findings = (finding for each in shutdowns for finding in each.findings)
+    session.judge(replace(finding, severity=Severity.WARNING) for finding in findings)
+
+
+def _requested(vm: Object | None) -> list[str]:
+    return [each["action"] for each in dig(vm, "status", "stateChangeRequests", default=[])]
 
 
 def _owed(client: Client) -> list[Ref]:

@@ -19,9 +19,10 @@ from pyinfra_kubevirt.settings.guest_values import size_shown
 from pyinfra_kubevirt.status import Status, progressing, ready
 
 _END = "end of script"
+_BAR = re.compile(r"^(?:[-#= ]|(?<=[#=])O)*(\d+\.\d%)?")
 # The script arrives on standard input, which stays open: its closing ends an abandoned transfer.
 _SUPERVISED = """{{
-exec 3<&0
+exec 3<&0 2>&1
 {prepare}
 {command} &
 work=$!
@@ -39,10 +40,11 @@ def verify_digest(session: Session, path: str, expected: str) -> None:
     command = f"dd if={quote(path)} bs=4M status=progress | sha256sum"
     found = ""
     for line in _run(session, command):
-        if done := re.match(r"(\d+) bytes", line):
+        # The two programs write at once, so the digest can land inside a line of dd's.
+        if digest := re.search(r"([0-9a-f]{64})  -", line):
+            found = digest[1]
+        elif done := re.match(r"(\d+) bytes", line):
             session.progress(f"hashing {path}: {size_shown(int(done[1]))} read")
-        elif digest := re.match(r"[0-9a-f]{64}", line):
-            found = digest[0]
     if found != expected:
         raise Refusal.of(
             "image-checksum",
@@ -129,15 +131,17 @@ def _curl(
         command += ' --cacert "$ca"'
     said = []
     for line in _run(session, command, prepare):
-        if percent := re.search(r"[\d.]+%$", line):
-            session.progress(f"{doing}: {percent[0]}")
-        elif line.strip("#=O- "):
-            said.append(line.lstrip("#=O- ")[:500])
+        # The server's answer follows the progress bar on the same line.
+        percent, words = _BAR.sub(r"\1\n", line).split("\n")
+        if percent:
+            session.progress(f"{doing}: {percent}")
+        if words:
+            said.append(words[:500])
     if said[-2:] not in (["HTTP 200", f"{_END} 0"], [f"HTTP {also_good}", f"{_END} 0"]):
         raise Refusal.of(
             "upload-failed",
             "\n".join([f"{doing} failed:", *(line for line in said[-7:-1] if line != "HTTP 000")]),
-            "Mend the cause above and run again: the transfer starts afresh. The host needs curl.",
+            "Mend the cause above and run again: the transfer starts afresh.",
         )
 
 

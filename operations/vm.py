@@ -13,7 +13,7 @@ from pyinfra_kubevirt.kube.wait import wait_ready
 from pyinfra_kubevirt.manifests import metallb, volumes
 from pyinfra_kubevirt.manifests.access import service, service_ref
 from pyinfra_kubevirt.manifests.guest import boot_secrets, instance_of, virtual_machine, vm_ref
-from pyinfra_kubevirt.objects import Object, Ref, dig, is_true
+from pyinfra_kubevirt.objects import Object, Ref, condition, dig, is_true
 from pyinfra_kubevirt.operations import _power
 from pyinfra_kubevirt.operations._cluster import CDI, KUBEVIRT, converge, require
 from pyinfra_kubevirt.operations._endpoints import endpoint
@@ -21,6 +21,7 @@ from pyinfra_kubevirt.operations._golden import mismatches
 from pyinfra_kubevirt.operations._volumes import Holdings, bytes_of, discard, room, wait_complete
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
 from pyinfra_kubevirt.settings.guests import Guest
+from pyinfra_kubevirt.status import explained
 
 _POOL = Part(
     metallb.API,
@@ -57,7 +58,7 @@ def disks(session: Session) -> Steps:
             was_never_booted = guest.name not in held.machines
             if live is None or (was_never_booted and dig(live, "status", "phase") == "Failed"):
                 new.append(_new_volume(session, guest, disk, name, golden))
-            elif not volumes.is_complete(live):
+            elif dig(live, "status", "phase") not in ("Succeeded", "WaitForFirstConsumer"):
                 unfinished.append(live)
     if new:
         session.judge(room(session, {"disks": bytes_of(new)}))
@@ -126,6 +127,9 @@ def running(session: Session) -> None:
         if _power.is_stopped(vm, client.get(instance_of(ref))):
             start = f"virtctl start -n {ref.namespace} {ref.name}"
             session.log(f"Guest {guest.name} is stopped, and stays so until `{start}`")
+            continue
+        if is_true(vm, "Paused"):
+            session.log(f"Guest {guest.name} is paused: {explained(condition(vm, 'Paused'))}")
             continue
         _power.wait_running(session, ref)
         if is_true(vm, "RestartRequired"):

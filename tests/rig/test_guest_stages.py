@@ -15,6 +15,7 @@ IMPORT, GUESTS = "deploys/s05_minio_cdi.py", "deploys/s07_windows_vm.py"
 RUNTIME, CYCLES = "deploys/s10_windows_vm_runtime.py", "deploys/s11_lifecycle_validation.py"
 REIMPORT = "deploys/s14_windows_vm_reimport.py"
 CARD = "0000:01:00.0"
+ISO = (bytes(0x8000) + b"\x01CD001").ljust(2**16, b"\0")
 BEFORE_REBOOT = """
 from pyinfra_kubevirt.operations._power import running_guests, shut_down_for_reboot
 from pyinfra_kubevirt.runtime import Change, step
@@ -222,10 +223,46 @@ def test_later_runs_keep_the_new_disk_even_without_the_vm(rig):
     assert running(rig) and written(rig, "windows-disk-2") == b"my new"
 
 
+def test_an_install_cd_and_a_linux_guest_join_without_disturbing_the_first(rig):
+    uid = running(rig)
+    rig.hosts[0].path("/srv/setup.iso").write_bytes(ISO)
+    guests = [
+        {"name": "fresh", "image_remote_path": "/srv/setup.iso", "disk_size": "32Mi"},
+        {"name": "linux", "image_remote_path": "/srv/win.qcow2", "os": "linux"},
+    ]
+    guests = [each | {"gpus": 0, "memory": "1Gi", "expose": "node-port"} for each in guests]
+    guests[1]["cloud_init"] = "#cloud-config"
+    refused(rig.pyinfra(GUESTS, guests=guests), "golden-image-absent")
+    output = succeeded(rig.pyinfra(IMPORT, GUESTS, guests=guests))
+    assert "Guest fresh runs: RDP" in output and "Guest linux runs: SSH" in output
+    assert rig.volume("fresh-installer", "vms").read_bytes()[: len(ISO)] == ISO
+    assert not any(rig.volume("fresh-disk", "vms").read_bytes()[: len(ISO)])
+    assert running(rig) == uid
+    refused(rig.pyinfra(REIMPORT, guests=guests, confirm_reimport="fresh"), "no-golden-disk")
+
+
+def test_a_disk_or_a_name_that_another_vm_has_is_left_alone(rig):
+    volumes = rig.api.get("VirtualMachine", "linux", "vms")["spec"]["template"]["spec"]["volumes"]
+    volumes[0]["dataVolume"]["name"] = "windows-disk-2"
+    patch = {"spec": {"runStrategy": "Halted", "template": {"spec": {"volumes": volumes}}}}
+    rig.api.patch("VirtualMachine", "linux", "vms", patch)
+    before = len(rig.writes())
+    refused(rig.pyinfra(REIMPORT, confirm_reimport="windows"), "disk-shared")
+    refused(rig.pyinfra(GUESTS, windows_vm_name="linux"), "guest-name-taken")
+    assert rig.writes()[before:] == []
+    rig.api.patch("VirtualMachine", "fresh", "vms", {"spec": {"runStrategy": "Halted"}})
+    wait_until(
+        lambda: len(rig.api.list("VirtualMachineInstance", "vms")) == 1, "the others to stop"
+    )
+
+
 def test_guests_shut_down_for_a_reboot_come_back_with_no_run(rig, tmp_path):
     uid = running(rig)
     (tmp_path / "before_reboot.py").write_text(BEFORE_REBOOT)
+    before = len(rig.writes())
     output = succeeded(rig.pyinfra(tmp_path / "before_reboot.py"))
+    steps = [each.split()[1] for each in rig.writes()[before:]]
+    assert steps[1:4] == ["virtualmachines/stop", "nodes", "virtualmachines/start"]
     assert "vms/windows" in output and "warning [" not in output
     rig.hosts[0].reboot()
     for pod in rig.api.list("Pod", "kubevirt", "kubevirt.io=virt-handler"):

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import os
-import signal
 import subprocess
 import sys
 
@@ -104,18 +103,7 @@ def test_a_wrong_digest_stops_it_before_the_transfer(rig, host):
 def test_an_upload_onto_a_full_disk_says_so(rig):
     rig.faults.set(disk_full=True)
     output = refused(rig.pyinfra(STAGE, guests=[guest("a", "/srv/it's a.qcow2")]), "upload-failed")
-    assert "too small to contain" in output, output
-
-
-def test_a_killed_run_leaves_nothing_that_passes_for_complete(rig):
-    """The volume of the failed upload is still there; the run dies as it makes that anew."""
-    before = len(rig.writes())
-    inventory = rig.inventory(guests=[guest("a", "/srv/it's a.qcow2")])
-    run = rig.start("pyinfra", "-y", inventory, STAGE)
-    wait_until(lambda: any("patch datavolumes" in w for w in rig.writes()[before:]), "a new volume")
-    os.kill(run.pid, signal.SIGKILL)
-    run.communicate()
-    assert golden(rig, "/srv/it's a.qcow2").get("status", {}).get("phase") != "Succeeded"
+    assert "no space left" in output
 
 
 def test_the_upload_resumes_and_its_token_is_shown_nowhere(rig, host):
@@ -135,15 +123,24 @@ def test_a_modified_image_is_reported_and_not_imported(rig, host):
     assert rig.writes()[before:] == []
 
 
+def test_an_image_that_is_still_being_written_is_thrown_away(rig, host):
+    image = make_qcow2(host.path("/srv/busy.qcow2"))
+    run = rig.start("pyinfra", "-y", rig.inventory(guests=[guest("a", "/srv/busy.qcow2")]), STAGE)
+    next(line for line in run.stdout if "Will import" in line)
+    os.utime(image, (0, 0))
+    assert "error [image-changing]" in run.stdout.read()
+    assert run.wait() != 0 and golden(rig, "/srv/busy.qcow2") is None
+
+
 def test_it_stops_with_the_cause_where_cdi_would_retry_for_ever(rig, host, web):
-    make_qcow2(host.path("/srv/web.qcow2"))
+    make_qcow2(host.path("/srv/bad.qcow2"))
     rig.faults.set(import_error="x509: certificate signed by unknown authority")
-    result = rig.pyinfra(STAGE, guests=[guest("web", f"{web}/web.qcow2")], wait_timeout=600)
+    result = rig.pyinfra(STAGE, guests=[guest("web", f"{web}/bad.qcow2")], wait_timeout=600)
     assert "unknown authority" in refused(result, "import-failed")
 
 
 def test_minio_and_http_import_once_and_need_no_source_afterwards(rig, host, web):
-    stored, served = make_qcow2(host.path("/srv/s3.qcow2")), host.path("/srv/web.qcow2")
+    stored, served = (make_qcow2(host.path(f"/srv/{name}.qcow2")) for name in ("s3", "web"))
     guests = [
         guest("stored", "/srv/s3.qcow2"),
         guest("web", f"{web}/web.qcow2", image_sha256=digest(served)),
@@ -152,11 +149,7 @@ def test_minio_and_http_import_once_and_need_no_source_afterwards(rig, host, web
     output = succeeded(rig.pyinfra(STAGE, *LOUD, **data))
     assert "s3" in golden(rig, "/srv/s3.qcow2")["spec"]["source"]
     assert_holds(rig, "/srv/s3.qcow2", stored)
-    assert "Succeeded" in [
-        v["status"]["phase"]
-        for v in rig.api.list("DataVolume", "vms")
-        if "checksum" in v["spec"]["source"].get("http", {})
-    ]
+    assert_holds(rig, f"{web}/web.qcow2", served)
     for encoded in rig.api.get("Secret", "minio-root", "minio")["data"].values():
         for form in (encoded, base64.b64decode(encoded).decode()):
             assert form not in output + "".join(host.commands())

@@ -72,9 +72,10 @@ def virtual_machine(
         devices["inputs"] = [{"name": "tablet", "type": "tablet", "bus": "usb"}]
         if guest.firmware == "efi":
             devices["tpm"] = {"persistent": True}
+    # The firmware sizes its window for large BARs by the real CPU, which only KVM can pass on.
+    model = "host-model" if settings.allow_emulation else "host-passthrough"
     domain = {
-        # The firmware sizes its window for large BARs by the real CPU's address width.
-        "cpu": {"model": "host-passthrough", "sockets": 1, "maxSockets": 1, "cores": guest.cpus},
+        "cpu": {"model": model, "sockets": 1, "maxSockets": 1, "cores": guest.cpus},
         # VFIO locks all of the guest's memory, so none of it may be overcommitted.
         "memory": {"guest": guest.memory},
         "resources": {"requests": {"memory": guest.memory}},
