@@ -1,0 +1,113 @@
+"""The library as others get it: a wheel, used from a project with its own deploys/ and facts/."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from lab.rig.running import finish
+from tests.rig.expect import refused, succeeded
+
+REPOSITORY = Path(__file__).parents[2]
+LINKED = ("deploys", "operations", "facts", "templates")
+THEIR_DEPLOY = """
+from deploys.mine import NAME
+from facts.mine import WORD
+from pyinfra.api import deploy
+from pyinfra import host
+
+import pyinfra_kubevirt
+from pyinfra_kubevirt import Settings
+from pyinfra_kubevirt.deploys import kubevirt, preflight, storage
+from pyinfra_kubevirt.facts import IommuGroups
+
+print("using", pyinfra_kubevirt.__file__, NAME, WORD, list(host.get_fact(IommuGroups).values()))
+
+
+@deploy("Theirs", data_defaults={"kubevirt_feature_gates": ["Snapshot"]})
+def theirs():
+    kubevirt()
+
+
+preflight(Settings(expected_gpu_pci_id="10DE:1EB8"))
+storage(_sudo=True)
+theirs()
+"""
+
+
+def copy_of_the_source(folder):
+    for name in ("src", *LINKED):
+        unwanted = shutil.ignore_patterns("__pycache__", "*.egg-info")
+        shutil.copytree(REPOSITORY / name, folder / name, symlinks=True, ignore=unwanted)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(REPOSITORY / name, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    source = copy_of_the_source(tmp_path_factory.mktemp("source"))
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    target = tmp_path_factory.mktemp("site-packages")
+    zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(target)
+    return target
+
+
+def test_the_wheel_holds_every_file_under_one_name(installed):
+    def files(root):
+        return {
+            Path(folder, name).relative_to(root)
+            for folder, _, names in os.walk(root, followlinks=True)
+            for name in names
+            if "__pycache__" not in folder
+        }
+
+    assert files(installed / "pyinfra_kubevirt") == files(REPOSITORY / "src" / "pyinfra_kubevirt")
+    assert [path.name for path in installed.iterdir() if path.suffix != ".dist-info"] == [
+        "pyinfra_kubevirt"
+    ]
+
+
+def test_another_project_imports_the_stages(rig, installed, tmp_path):
+    for package, text in (("deploys", "NAME = 'their-deploy'"), ("facts", "WORD = 'their-fact'")):
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").touch()
+        (tmp_path / package / "mine.py").write_text(text)
+    (tmp_path / "deploy.py").write_text(THEIR_DEPLOY)
+    env = os.environ | {"PYTHONPATH": str(installed), "HOME": str(rig.home)}
+    run = rig.start("pyinfra", "-y", rig.inventory(), "deploy.py", cwd=tmp_path, env=env)
+    output = succeeded(finish(run))
+    assert f"using {installed}/pyinfra_kubevirt/__init__.py their-deploy their-fact" in output
+    assert "['0000:01:00.0']" in output
+    assert "00 Host" not in output
+    assert "Snapshot" in json.dumps(rig.api.get("KubeVirt", "kubevirt", "kubevirt")["spec"])
+
+
+def test_a_bad_setting_stops_the_run_before_any_command(rig):
+    before = len(rig.hosts[0].commands())
+    result = rig.pyinfra("deploys/site.py", "--data", "kubernetes_version=1.30", alow_reboot=True)
+    output = refused(result, "bad-setting", "unknown-setting")
+    assert "kubernetes_version = 1.3: " in output
+    assert len(rig.hosts[0].commands()) == before
+
+
+def test_the_unedited_inventory_contacts_no_host_and_says_what_to_fill_in(rig):
+    result = rig.run("pyinfra", "inventory.py", "deploys/site.py")
+    assert "fill in ADDRESS" in refused(result)
+    assert "Connecting" not in result.output
+
+
+def test_a_clone_without_symbolic_links_says_so(tmp_path):
+    package = copy_of_the_source(tmp_path) / "src" / "pyinfra_kubevirt"
+    for name in LINKED:
+        (package / name).unlink()
+        (package / name).write_text(f"../../{name}")
+    command = [sys.executable, "-c", "import pyinfra_kubevirt"]
+    result = subprocess.run(command, cwd=package.parent, capture_output=True, text=True)
+    assert "core.symlinks=true" in result.stderr
