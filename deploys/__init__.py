@@ -1,5 +1,6 @@
 """The stages. Each takes an optional `Settings`, and pyinfra's global arguments."""
 
+from pyinfra_kubevirt.deploys.openshift import openshift
 from pyinfra_kubevirt.deploys.s00_host import host
 from pyinfra_kubevirt.deploys.s01_preflight import preflight
 from pyinfra_kubevirt.deploys.s02_kubernetes import kubernetes
@@ -25,6 +26,7 @@ __all__ = [
     "metallb",
     "metrics_server",
     "minio_cdi",
+    "openshift",
     "preflight",
     "site",
     "storage",

@@ -1,11 +1,13 @@
 """Stage 00: the IOMMU, and the cards on vfio-pci."""
 
+from pyinfra_kubevirt.deploys._platforms import replaceable
 from pyinfra_kubevirt.operations import _binding, _boot, _fitness, _reboot
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
 
 
 @stage("00 Host")
+@replaceable
 def host(settings: Settings) -> None:
     """Stage 00: every function of the chosen cards is on vfio-pci, now and at each boot."""
     _fitness.for_binding(name="The host has nothing that we cannot mend")

@@ -1,5 +1,6 @@
 """Stage 02: containerd, kubeadm and Calico."""
 
+from pyinfra_kubevirt.deploys._platforms import replaceable
 from pyinfra_kubevirt.operations import (
     _containerd,
     _control_plane,
@@ -13,6 +14,7 @@ from pyinfra_kubevirt.settings import Settings
 
 
 @stage("02 Kubernetes")
+@replaceable
 def kubernetes(settings: Settings) -> None:
     """Stage 02: a one-node cluster that can run pods."""
     _fitness.for_kubernetes(name="Nothing rules out this cluster")

@@ -1,3 +1,4 @@
+from pyinfra_kubevirt.deploys._platforms import platform_of
 from pyinfra_kubevirt.deploys.s00_host import host
 from pyinfra_kubevirt.deploys.s01_preflight import preflight
 from pyinfra_kubevirt.deploys.s02_kubernetes import kubernetes
@@ -16,9 +17,9 @@ from pyinfra_kubevirt.settings import Settings
 @stage("")
 def site(settings: Settings) -> None:
     """From a bare host to a proven GPU and, if one is configured, a running guest."""
-    host(settings)
-    preflight(settings)
-    kubernetes(settings)
+    first = {"host": host, "preflight": preflight, "kubernetes": kubernetes}
+    for name in platform_of(settings).first_stages:
+        first[name](settings)
     storage(settings)
     kubevirt(settings)
     minio_cdi(settings)

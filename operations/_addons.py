@@ -1,32 +1,26 @@
-"""Storage, metrics and the load balancer."""
+"""Metrics and the load balancer."""
+
+from dataclasses import replace
 
 from pyinfra_kubevirt.checks import pool as pool_checks
-from pyinfra_kubevirt.checks.cluster_parts import is_default_class
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.survey import survey
 from pyinfra_kubevirt.kube.wait import wait_until
 from pyinfra_kubevirt.manifests import addons, metallb
-from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
-from pyinfra_kubevirt.operations._cluster import STORAGE, converge, upstream
+from pyinfra_kubevirt.manifests.common import is_ours
+from pyinfra_kubevirt.objects import Ref, dig, quantity
+from pyinfra_kubevirt.operations._cluster import converge, upstream
+from pyinfra_kubevirt.operations._installed import METALLB, METRICS, is_theirs, listed, theirs
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, cluster_wide, step
 from pyinfra_kubevirt.status import Status, progressing, ready
 
 
 @step
 @cluster_wide
-def local_path(session: Session) -> Steps:
-    classes = _listed(session, STORAGE.api_version, STORAGE.kind)
-    defaults = [each["metadata"]["name"] for each in classes if is_default_class(each)]
-    if others := [name for name in defaults if name != addons.LOCAL_PATH_CLASS]:
-        session.log(f"{others[0]} is already the default StorageClass, and stays so")
-    bundle = addons.local_path(upstream(session, "local-path"), is_default=not others)
-    yield from converge(session, bundle, mends=() if defaults else (STORAGE.absent.code,))
-
-
-@step
-@cluster_wide
 def metrics_server(session: Session) -> Steps:
+    if is_theirs(session, METRICS):
+        return
     verify = session.settings.metrics_server_verify_kubelet
     bundle = addons.metrics_server(upstream(session, "metrics-server"), verify_kubelet=verify)
     yield from converge(session, bundle, mends=("metrics-silent",))
@@ -37,9 +31,13 @@ def metrics_answer(session: Session) -> None:
     """A ready server can still have scraped nothing."""
     if session.is_planned("metrics-silent"):
         return
-    client, node = session.cluster, session.node_name
+    client, nodes = session.cluster, session.node_names
 
     def probe() -> Status:
+        # A cluster that is not ours may have nodes that are down.
+        return min(map(of_node, nodes), key=lambda status: status.phase)
+
+    def of_node(node: str) -> Status:
         try:
             metrics = client.request("GET", f"/apis/metrics.k8s.io/v1beta1/nodes/{node}")
         except ApiError as error:
@@ -52,7 +50,7 @@ def metrics_answer(session: Session) -> None:
     wait_until(
         client,
         probe,
-        what=f"metrics of {node}",
+        what=f"metrics of {' or '.join(nodes)}",
         timeout=0 if session.previewing else session.settings.wait_timeout,
         code="metrics-silent",
         remedy="See `kubectl -n kube-system logs deploy/metrics-server`. kubeadm's kubelets sign "
@@ -69,7 +67,7 @@ def pool_is_usable(session: Session) -> None:
             "metallb_addresses is not set",
             'Give free addresses of the LAN, such as "192.0.2.200-192.0.2.220".',
         )
-    nodes = pool_checks.node_addresses(_listed(session, "v1", "Node"))
+    nodes = pool_checks.node_addresses(listed(session, "v1", "Node"))
     own = pool_checks.pool_is_free(session.host_state, settings)
     session.judge([*own, *pool_checks.overlaps(settings, nodes)])
 
@@ -77,6 +75,8 @@ def pool_is_usable(session: Session) -> None:
 @step
 @cluster_wide
 def load_balancer(session: Session) -> Steps:
+    if is_theirs(session, METALLB):
+        return
     bundle = addons.metallb(upstream(session, "metallb"))
     yield from converge(session, bundle, mends=("no-announcer",))
 
@@ -85,11 +85,16 @@ def load_balancer(session: Session) -> Steps:
 @cluster_wide
 def pool(session: Session) -> Steps:
     mends = ("pool-absent", "pool-not-advertised")
-    yield from converge(session, metallb.pool(session.settings), mends=mends)
+    # MetalLB reads pools only from its own namespace.
+    home = dig(theirs(session, METALLB), "metadata", "namespace", default=metallb.NAMESPACE)
+    yield from converge(session, metallb.pool(session.settings, home), mends=mends)
 
 
 @step
 def node_is_not_excluded(session: Session) -> Steps:
+    if not session.settings.builds_cluster:
+        # Other load balancers obey that label too. Our speakers ignore it.
+        return
     ref = Ref("v1", "Node", session.node_name)
     if metallb.EXCLUSION_LABEL in dig(session.cluster.get(ref), "metadata", "labels", default={}):
         yield Change(f"remove the label {metallb.EXCLUSION_LABEL} from {ref}")
@@ -100,10 +105,7 @@ def node_is_not_excluded(session: Session) -> Steps:
 @cluster_wide
 def pool_is_announced(session: Session) -> None:
     cluster = survey(session.cluster, "")
+    cluster = replace(cluster, pools=tuple(filter(is_ours, cluster.pools)))
     findings = pool_checks.addresses_are_announced(cluster, session.host_state, session.settings)
     # A Service gets its address a moment after the pool exists; stage 08 looks at those.
     session.judge(finding for finding in findings if finding.is_error)
-
-
-def _listed(session: Session, api_version: str, kind: str) -> list[Object]:
-    return [] if session.is_planned("cluster-absent") else session.cluster.list(api_version, kind)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pyinfra_kubevirt.manifests.access import protocol, service_ref
+from pyinfra_kubevirt.manifests.guest import instance_of, vm_ref
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.settings.guests import Guest
@@ -30,18 +31,22 @@ def endpoint(session: Session, guest: Guest) -> Endpoint | None:
         return None
     port, name = service["spec"]["ports"][0], protocol(guest).upper()
     if service["spec"]["type"] == "NodePort":
-        return Endpoint(name, _node_address(session), port["nodePort"])
+        return Endpoint(name, _node_address(session, guest), port["nodePort"])
     ingress: list[Object] = dig(service, "status", "loadBalancer", "ingress", default=[])
     if not ingress:
         return None
     return Endpoint(name, ingress[0].get("ip") or ingress[0]["hostname"], port["port"])
 
 
-def _node_address(session: Session) -> str:
+def _node_address(session: Session, guest: Guest) -> str:
     if given := session.settings.node_public_address:
         return given
-    node = session.cluster.get(Ref("v1", "Node", session.node_name))
+    name, *others = session.node_names
+    if others:
+        vmi = session.cluster.get(instance_of(vm_ref(session.settings, guest)))
+        name = dig(vmi, "status", "nodeName", default=name)
+    node = session.cluster.get(Ref("v1", "Node", name))
     by_type = {
         each["type"]: each["address"] for each in dig(node, "status", "addresses", default=[])
     }
-    return str(by_type.get("ExternalIP") or by_type.get("InternalIP") or session.node_name)
+    return str(by_type.get("ExternalIP") or by_type.get("InternalIP") or name)

@@ -1,7 +1,7 @@
 """The first operation of stages 00 and 02: all that they would refuse, before any change."""
 
 from pyinfra_kubevirt.checks import host as checks
-from pyinfra_kubevirt.checks.machine import node_address_is_fixed
+from pyinfra_kubevirt.checks.machine import node_address_is_fixed, os_is_supported
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.operations import _boot, _control_plane, _files, _reboot
 from pyinfra_kubevirt.runtime import Session, check
@@ -18,7 +18,13 @@ def for_binding(session: Session) -> None:
         if finding.is_error and finding.code not in checks.MENDED_BY_HOST_STAGE
     ]
     # A reboot would be wasted on a host where stage 02 then stops.
-    session.judge([*errors, *_control_plane.obstacles(session)])
+    # Elsewhere there is no stage 02, and only this stage needs a system that we know.
+    more = (
+        _control_plane.obstacles(session)
+        if settings.builds_cluster
+        else os_is_supported(state, settings)
+    )
+    session.judge([*errors, *more])
     if refused := list(_boot.obstacles(session)):
         raise Refusal(*refused)
     session.judge(_reboot.warnings(session))

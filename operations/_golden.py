@@ -8,9 +8,16 @@ from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.images.inspection import DiskImage
 from pyinfra_kubevirt.manifests import volumes
 from pyinfra_kubevirt.objects import Object, Ref, dig
-from pyinfra_kubevirt.operations import _transfer
-from pyinfra_kubevirt.operations._sources import examine, stamp_of
-from pyinfra_kubevirt.operations._volumes import Holdings, bytes_of, discard, room, wait_complete
+from pyinfra_kubevirt.operations import _transfer, _upload
+from pyinfra_kubevirt.operations._sources import examine, local_file, stamp_of
+from pyinfra_kubevirt.operations._volumes import (
+    Holdings,
+    bytes_of,
+    discard,
+    home_node,
+    room,
+    wait_complete,
+)
 from pyinfra_kubevirt.readiness import status_of
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.settings.guests import Guest
@@ -91,7 +98,8 @@ def _wanted(session: Session, held: Holdings, guest: Guest, image: DiskImage | N
         }
     size = volumes.golden_size(guest, image.virtual_size if image else None)
     source = volumes.direct_source(guest)
-    return volumes.golden(held.ref(name), guest, source, size, session.node_name, notes)
+    volume = volumes.golden(held.ref(name), guest, source, size, home_node(session), notes)
+    return volumes.in_class(volume, session.settings.volume_class)
 
 
 def _needs(
@@ -120,14 +128,30 @@ def _goes_on_by_itself(live: Object, wanted: Object) -> bool:
     return is_pulled and not is_troubled and status_of(live).phase is Phase.PROGRESSING
 
 
+def _verify_digest(session: Session, guest: Guest, path: str) -> None:
+    if guest.image_local_path:
+        found = _upload.sha256(session, local_file(guest))
+    else:
+        found = _transfer.sha256(session, path)
+    if found != guest.image_sha256:
+        raise Refusal.of(
+            "image-checksum",
+            f"{path} has the sha256 {found or '(unreadable)'}, not {guest.image_sha256}",
+            "Copy the image again, or correct the setting. Nothing was imported.",
+        )
+
+
 def _begin(session: Session, planned: Import) -> None:
     guest, volume, ref = planned.guest, planned.volume, Ref.of(planned.volume)
-    if (path := guest.image_remote_path) is None:
+    if (path := guest.image_path) is None:
         session.cluster.apply(volume)
         return
     if guest.image_sha256:
-        _transfer.verify_digest(session, path, guest.image_sha256)
-    if session.settings.uses_minio:
+        _verify_digest(session, guest, path)
+    if guest.image_local_path:
+        session.cluster.apply(volume)
+        _upload.upload(session, local_file(guest), ref)
+    elif session.settings.uses_minio:
         source = _transfer.store(session, path, volumes.golden_name(guest))
         session.cluster.apply({**volume, "spec": {**volume["spec"], "source": source}})
     else:

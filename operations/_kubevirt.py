@@ -2,13 +2,20 @@
 
 from pyinfra_kubevirt import upstream as pins
 from pyinfra_kubevirt.facts.digest import FileDigest
-from pyinfra_kubevirt.kube.client import Client
+from pyinfra_kubevirt.kube.client import was_applied_by_us
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_until
 from pyinfra_kubevirt.manifests import kubevirt as manifests
 from pyinfra_kubevirt.objects import Object, Ref, dig
-from pyinfra_kubevirt.operations import _files
+from pyinfra_kubevirt.operations import _files, _hyperconverged
 from pyinfra_kubevirt.operations._cluster import KUBEVIRT, compare, converge, described, upstream
+from pyinfra_kubevirt.operations._installed import (
+    KUBEVIRT_OPERATOR,
+    find,
+    is_theirs,
+    listed,
+    theirs,
+)
 from pyinfra_kubevirt.readiness import status_of
 from pyinfra_kubevirt.runtime import Change, Session, Steps, cluster_wide, step
 from pyinfra_kubevirt.runtime.downloads import fetch, sha256_of, unverified
@@ -21,13 +28,18 @@ _CONFLICTS_TOLERATED = 20
 @step
 @cluster_wide
 def operator(session: Session) -> Steps:
-    yield from converge(session, upstream(session, "kubevirt"))
+    if _hyperconverged.owner(session):
+        session.log("OpenShift Virtualization is installed, and is used as it is")
+    elif not is_theirs(session, KUBEVIRT_OPERATOR, *_resources(session)):
+        yield from converge(session, upstream(session, "kubevirt"))
 
 
 @step
 @cluster_wide
 def custom_resource(session: Session) -> Steps:
-    yield from configure(session, {}, version=session.settings.kubevirt_version)
+    has_our_operator = any(map(was_applied_by_us, find(session, KUBEVIRT_OPERATOR)))
+    version = session.settings.kubevirt_version if has_our_operator else None
+    yield from configure(session, {}, version=version)
 
 
 @step
@@ -48,11 +60,18 @@ def configure(
     mends: tuple[str, ...] = (),
 ) -> Steps:
     """Bring the CR in line with the settings and `devices`, and wait until that is rolled out."""
+    if hco := _hyperconverged.owner(session):
+        yield from _hyperconverged.configure(session, hco, devices, mends)
+        return
 
     def rendered(live: Object | None) -> Object:
-        return manifests.custom_resource(session.settings, live, devices)
+        wanted = manifests.custom_resource(session.settings, live, devices)
+        if live is None and (their_operator := theirs(session, KUBEVIRT_OPERATOR)):
+            # It obeys only a CR in its own namespace.
+            wanted["metadata"]["namespace"] = Ref.of(their_operator).namespace
+        return wanted
 
-    live = None if session.is_planned("cluster-absent") else _live(session.cluster)
+    live = next(iter(_resources(session)), None)
     [difference] = compare(session, [rendered(live)])
     if difference.is_change:
         session.plan(*mends, *([] if live else [KUBEVIRT.absent.code]))
@@ -68,15 +87,15 @@ def configure(
             except ApiError as error:
                 if error.status != 409 or not attempts_left:
                     raise
-                live = _live(session.cluster)
+                live = next(iter(_resources(session)), None)
     elif live is not None and status_of(live).is_ready and version in (None, _version(live)):
         return
     if not session.previewing:
         _wait_rolled_out(session, Ref.of(difference.wanted), version)
 
 
-def _live(client: Client) -> Object | None:
-    return next(iter(client.list(KUBEVIRT.api_version, KUBEVIRT.kind)), None)
+def _resources(session: Session) -> list[Object]:
+    return listed(session, KUBEVIRT.api_version, KUBEVIRT.kind)
 
 
 def _version(kubevirt: Object | None) -> str | None:

@@ -12,7 +12,14 @@ from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations import _power
 from pyinfra_kubevirt.operations._golden import Import, mismatches, plan_imports, run_import
 from pyinfra_kubevirt.operations._sources import staleness
-from pyinfra_kubevirt.operations._volumes import Holdings, bytes_of, discard, room, wait_complete
+from pyinfra_kubevirt.operations._volumes import (
+    Holdings,
+    bytes_of,
+    discard,
+    home_node,
+    room,
+    wait_complete,
+)
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.settings.guests import Guest
 
@@ -68,7 +75,10 @@ def plan_rebuild(session: Session, held: Holdings, guest: Guest) -> Rebuild:
         session.judge(mismatches(guest, golden))
         if new.name not in held.volumes:
             session.judge(room(session, {"new disk": bytes_of([golden])}))
-    wanted = volumes.clone(new, golden, session.node_name)
+    # The copy must be whole before the old disk goes, so it cannot wait for its guest.
+    claim = session.cluster.get(Ref("v1", "PersistentVolumeClaim", old.name, old.namespace))
+    node = home_node(session) or volumes.note(claim, volumes.SELECTED_NODE)
+    wanted = volumes.in_class(volumes.clone(new, golden, node), session.settings.volume_class)
     return Rebuild(ref, old, held.volumes.get(current), fresh, wanted)
 
 

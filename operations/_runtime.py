@@ -118,7 +118,7 @@ def _reachability(session: Session, guest: Guest, vmi: Object) -> Iterator[Findi
     if _while_booting(session, vmi, target.protocol, answers):
         session.log(f"Guest {guest.name}: {target} answers, with {said}")
         return
-    if _greet(target, Tunnel(session.shell).dial)[0]:
+    if session.sees_host and _greet(target, Tunnel(session.shell).dial)[0]:
         remedy = "It answers on the host itself: look at firewalls, routes and the source ranges."
     else:
         remedy = "Look with `virtctl vnc`: has it booted, with the server on and its firewall open?"

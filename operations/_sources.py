@@ -1,10 +1,14 @@
-"""A guest's image as the host sees it. Only its metadata comes to the controller."""
+"""A guest's image, wherever it is. Only its metadata is read."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
 
 from pyinfra_kubevirt.checks.guest_image import image_is_whole
 from pyinfra_kubevirt.facts.images import (
+    ImageFile,
     ImageFiles,
     download_command,
     parse_download,
@@ -26,9 +30,16 @@ class Source:
     findings: tuple[Finding, ...]
 
 
+def local_file(guest: Guest) -> Path:
+    return Path(os.path.expanduser(guest.image))
+
+
 def stamp_of(session: Session, guest: Guest) -> str:
     """Empty for a URL and for a missing file. One command answers for all guests."""
-    if guest.image_remote_path is None:
+    if guest.image_local_path and os.path.isfile(local_file(guest)):
+        status = local_file(guest).stat()
+        return ImageFile(status.st_size, int(status.st_mtime)).stamp
+    if guest.image_remote_path is None or not session.sees_host:
         return ""
     paths = tuple(filter(None, (each.image_remote_path for each in session.settings.all_guests)))
     file = session.fact(ImageFiles, paths)[paths.index(guest.image_remote_path)]
@@ -39,7 +50,8 @@ def staleness(session: Session, guest: Guest, golden: Object) -> str:
     """Why a golden volume may no longer hold the guest's image; empty if it does."""
     if guest.image_sha256 and guest.image_sha256 != volumes.note(golden, volumes.DIGEST):
         return "was not imported under the sha256 that is now set"
-    is_from_here = volumes.note(golden, volumes.SELECTED_NODE) == session.node_name
+    node = volumes.note(golden, volumes.SELECTED_NODE)
+    is_from_here = guest.image_local_path or node in session.node_names
     if is_from_here and stamp_of(session, guest) not in ("", volumes.note(golden, volumes.STAMP)):
         return "has been modified since it was imported"
     return ""
@@ -49,17 +61,59 @@ def examine(session: Session, guest: Guest) -> Source:
     session.progress(f"inspecting {guest.image}")
     if guest.image_url is not None:
         return _examine_url(session, guest, guest.image_url)
+    if guest.image_local_path:
+        return _examine_local(guest)
+    if not session.sees_host:
+        raise Refusal.of(
+            "image-missing",
+            f"{guest.image} is given as a path on the host, and there is no SSH to one",
+            "For a file on the controller, set image_local_path (windows_vm_image_local_path).",
+        )
     if not (stamp := stamp_of(session, guest)):
         raise Refusal.of(
             "image-missing",
             f"there is no file at {guest.image} on the host",
-            "Copy the image to the host, or correct the path. It is not a path on the controller.",
+            "Copy it to the host, or correct the path. image_local_path is for the controller.",
         )
     image = inspect(_reader(session, guest.image), int(stamp.split()[0]))
     return Source(image, tuple(image_is_whole(guest.image, image)))
 
 
+def _examine_local(guest: Guest) -> Source:
+    path = local_file(guest)
+    try:
+        if path.exists() and not path.is_file():
+            raise OSError(0, "Not a regular file")
+        with path.open("rb") as file:
+            image = inspect(
+                lambda spans: [_span(file, *span) for span in spans], path.stat().st_size
+            )
+    except OSError as error:
+        raise Refusal.of(
+            "image-missing",
+            f"cannot read {path.absolute()} on the controller: {error.strerror}",
+            "Correct the path. A relative one starts from where pyinfra is run.",
+        ) from None
+    return Source(image, tuple(image_is_whole(guest.image, image)))
+
+
+def _span(file: BinaryIO, offset: int, length: int) -> bytes:
+    # A damaged table can point further than a file can be sought.
+    if offset >= file.seek(0, os.SEEK_END):
+        return b""
+    file.seek(offset)
+    return file.read(length)
+
+
 def _examine_url(session: Session, guest: Guest, url: str) -> Source:
+    if not session.sees_host:
+        unseen = Finding(
+            "image-uninspected",
+            f"with no SSH to a node, the format, size and firmware of {guest.image} were not seen",
+            "Set the guest's disk_size and image_sha256, and make sure of its firmware.",
+            Severity.UNCHECKED,
+        )
+        return Source(None, (unseen,))
     download = parse_download(session.shell.attempt(download_command(url), secret=True).stdout)
     if download.error:
         is_curl_absent = "curl: not found" in download.error

@@ -6,17 +6,14 @@ from contextlib import closing
 from shlex import join, quote
 
 from pyinfra_kubevirt.findings import Refusal
-from pyinfra_kubevirt.kube.wait import wait_until
 from pyinfra_kubevirt.manifests import minio
-from pyinfra_kubevirt.manifests.cdi import UPLOAD_PROXY, UPLOAD_PROXY_CA
 from pyinfra_kubevirt.manifests.secrets import revealed
 from pyinfra_kubevirt.objects import Object, Ref, dig
-from pyinfra_kubevirt.operations._volumes import volume_status
+from pyinfra_kubevirt.operations._upload_proxy import ENDPOINT, await_proxy, new_token
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.runtime.link import DROPPED
 from pyinfra_kubevirt.runtime.shell import ConnectionLost
 from pyinfra_kubevirt.settings.guest_values import size_shown
-from pyinfra_kubevirt.status import Status, progressing, ready
 
 _END = "end of script"
 _BAR = re.compile(r"^(?:[-#= ]|(?<=[#=])O)*(\d+\.\d%)?")
@@ -36,7 +33,8 @@ exit
 """
 
 
-def verify_digest(session: Session, path: str, expected: str) -> None:
+def sha256(session: Session, path: str) -> str:
+    """Empty if the file cannot be read."""
     command = f"dd if={quote(path)} bs=4M status=progress | sha256sum"
     found = ""
     for line in _run(session, command):
@@ -45,46 +43,21 @@ def verify_digest(session: Session, path: str, expected: str) -> None:
             found = digest[1]
         elif done := re.match(r"(\d+) bytes", line):
             session.progress(f"hashing {path}: {size_shown(int(done[1]))} read")
-    if found != expected:
-        raise Refusal.of(
-            "image-checksum",
-            f"{path} has the sha256 {found or '(unreadable)'}, not {expected}",
-            "Copy the image again, or correct the setting. Nothing was imported.",
-        )
+    return found
 
 
 def upload(session: Session, path: str, volume: Ref) -> None:
     """Send a file to a DataVolume through CDI's upload proxy. CDI converts it afterwards."""
-    client = session.cluster
-
-    def accepts_uploads() -> Status:
-        if dig(client.get(volume), "status", "phase") != "UploadReady":
-            return volume_status(session, volume)
-        is_served = client.get(UPLOAD_PROXY) and client.get(UPLOAD_PROXY_CA)
-        return ready() if is_served else progressing("CDI has no upload proxy yet")
-
-    wait_until(
-        client,
-        accepts_uploads,
-        what=f"{volume} to accept an upload",
-        timeout=session.settings.wait_timeout,
-        wake_on=[volume],
-        code="import-failed",
-    )
-    proxy = dig(client.get(UPLOAD_PROXY), "spec")
-    authority = dig(client.get(UPLOAD_PROXY_CA), "data", "ca-bundle.crt", default="")
-    request = Ref(
-        "upload.cdi.kubevirt.io/v1beta1", "UploadTokenRequest", volume.name, volume.namespace
-    )
-    token = client.create(request.stub(spec={"pvcName": volume.name}))["status"]["token"]
-    origin = f"{UPLOAD_PROXY.name}.{UPLOAD_PROXY.namespace}.svc:{proxy['ports'][0]['port']}"
-    arguments = ["--resolve", f"{origin}:{proxy['clusterIP']}", "-X", "POST", "-T", path]
+    proxy = await_proxy(session, volume)
+    service = proxy.service["spec"]
+    origin = f"{proxy.host}:{service['ports'][0]['port']}"
+    arguments = ["--resolve", f"{origin}:{service['clusterIP']}", "-X", "POST", "-T", path]
     _curl(
         session,
         f"uploading {path} to CDI",
-        [*arguments, f"https://{origin}/v1beta1/upload-async"],
-        secret=("header", f"Authorization: Bearer {token}"),
-        authority=authority,
+        [*arguments, f"https://{origin}{ENDPOINT}"],
+        secret=("header", f"Authorization: Bearer {new_token(session, volume)}"),
+        authority=proxy.authority,
     )
 
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable, Iterator
 
-from pyinfra_kubevirt.checks.cluster_parts import is_default_class
+from pyinfra_kubevirt.checks.cluster_parts import storage_part
 from pyinfra_kubevirt.checks.guest_image import room_for
 from pyinfra_kubevirt.facts.images import FreeSpace
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_gone, wait_until
 from pyinfra_kubevirt.manifests import volumes
+from pyinfra_kubevirt.manifests.addons import LOCAL_PATH_CLASS
 from pyinfra_kubevirt.manifests.guest import API, volumes_of
 from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.settings.guests import Guest
-from pyinfra_kubevirt.status import Phase, Status, failed, worst
+from pyinfra_kubevirt.status import Phase, Status, failed, ready, worst
 
 _LOCAL_PATH = "/opt/local-path-provisioner"
 _SLOWEST_BYTES_A_SECOND = 5 << 20
@@ -59,16 +60,24 @@ class Holdings:
         return {each["metadata"]["name"]: each for each in found}
 
 
+def home_node(session: Session) -> str | None:
+    """Where new volumes are made. None where any of several nodes may get the guest."""
+    names = session.node_names
+    return names[0] if len(names) == 1 else None
+
+
 def bytes_of(wanted: Iterable[Object]) -> int:
     return sum(quantity(volumes.size_of(volume)) for volume in wanted)
 
 
 def room(session: Session, needs: dict[str, int]) -> Iterator[Finding]:
     """Only local-path's room can be seen from the host."""
+    settings = session.settings
+    if not session.sees_host or settings.volume_class not in (None, LOCAL_PATH_CLASS):
+        return
     if not (session.is_planned("cluster-absent") or session.is_planned("storage-absent")):
-        classes = filter(
-            is_default_class, session.cluster.list("storage.k8s.io/v1", "StorageClass")
-        )
+        part = storage_part(settings)
+        classes = filter(part.matches, session.cluster.list(part.api_version, part.kind))
         if not any(each["provisioner"].endswith("/local-path") for each in classes):
             return
     space = session.fact(FreeSpace, _LOCAL_PATH)
@@ -79,6 +88,9 @@ def room(session: Session, needs: dict[str, int]) -> Iterator[Finding]:
 def volume_status(session: Session, ref: Ref) -> Status:
     """CDI retries a bad URL or a full disk for ever. We stop once it has failed a few times."""
     status = status_with_pods(session.cluster, ref)
+    is_unplaced = not status.is_ready and home_node(session) is None
+    if is_unplaced and volumes.awaits_guest(session.cluster.get(ref)):
+        return ready()
     if status.phase is Phase.STUCK:
         restarts = dig(session.cluster.get(ref), "status", "restartCount", default=0)
         if restarts >= _RESTARTS_TOLERATED:

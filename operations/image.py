@@ -2,14 +2,16 @@
 
 from secrets import token_hex
 
+from pyinfra_kubevirt.checks.cluster_parts import storage_part
 from pyinfra_kubevirt.checks.guest_image import minio_image_exists
-from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.manifests import minio
-from pyinfra_kubevirt.manifests.cdi import CDI_RESOURCE, cdi
-from pyinfra_kubevirt.manifests.common import namespace
+from pyinfra_kubevirt.manifests.cdi import cdi
+from pyinfra_kubevirt.manifests.common import is_ours, namespace
 from pyinfra_kubevirt.manifests.secrets import revealed
 from pyinfra_kubevirt.objects import Object, Ref, dig
-from pyinfra_kubevirt.operations._cluster import CDI, STORAGE, converge, require, upstream
+from pyinfra_kubevirt.operations import _hyperconverged, _installed
+from pyinfra_kubevirt.operations._cluster import CDI, converge, require, upstream
 from pyinfra_kubevirt.operations._golden import plan_imports, run_import
 from pyinfra_kubevirt.operations._sources import staleness, stamp_of
 from pyinfra_kubevirt.operations._volumes import Holdings
@@ -21,15 +23,23 @@ from pyinfra_kubevirt.runtime import Change, Session, Steps, cluster_wide, step
 def cdi_operator(session: Session) -> Steps:
     """Install CDI's operator."""
     if not session.is_planned("storage-absent"):
-        require(session, STORAGE)
-    yield from converge(session, upstream(session, "cdi"))
+        require(session, storage_part(session.settings))
+    resources = _installed.listed(session, CDI.api_version, CDI.kind)
+    if not _installed.is_theirs(session, _installed.CDI_OPERATOR, *resources):
+        yield from converge(session, upstream(session, "cdi"))
 
 
 @step
 @cluster_wide
 def cdi_resource(session: Session) -> Steps:
     """Have the operator deploy CDI. Feature gates that others added are kept."""
-    live = _live(session, CDI_RESOURCE)
+    live = next(iter(_installed.listed(session, CDI.api_version, CDI.kind)), None)
+    if live and not is_ours(live):
+        _installed.await_ready(session, live)
+        return
+    if live is None and _hyperconverged.owner(session):
+        problem = "OpenShift Virtualization has not deployed its CDI yet"
+        raise Refusal.of("cdi-absent", problem, "See `oc describe hco -A`, then run again.")
     gates = tuple(dig(live, "spec", "config", "featureGates", default=()))
     yield from converge(session, [cdi(gates)], mends=() if live else ("cdi-absent",))
 
@@ -45,7 +55,11 @@ def object_store(session: Session) -> Steps:
         revealed(root, minio.USER_KEY) or token_hex(10),
         revealed(root, minio.PASSWORD_KEY) or token_hex(20),
     )
-    objects = minio.object_store(settings.minio_image, credentials, settings.vm_namespace)
+    # A claim's class cannot change.
+    kept = dig(_live(session, minio.CLAIM), "spec", "storageClassName")
+    objects = minio.object_store(
+        settings.minio_image, credentials, settings.vm_namespace, kept or settings.volume_class
+    )
     yield from converge(session, [namespace(settings.vm_namespace), *objects])
 
 
@@ -58,7 +72,7 @@ def golden(session: Session) -> Steps:
     lacking = []
     for guest in session.settings.all_guests:
         if (volume := held.golden(guest)) is None:
-            if held.disks(guest) and guest.image_remote_path and not stamp_of(session, guest):
+            if held.disks(guest) and guest.image_path and not stamp_of(session, guest):
                 problem = f"guest {guest.name} has its disk, but {guest.image} is gone"
                 remedy = "Put the image back before you rebuild that disk or change its size."
                 session.judge([Finding("image-gone", problem, remedy, Severity.WARNING)])

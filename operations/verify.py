@@ -8,6 +8,7 @@ from pyinfra_kubevirt.checks.cluster import STACK
 from pyinfra_kubevirt.checks.guests import GUESTS
 from pyinfra_kubevirt.cluster_state import ClusterState, full_name, guest_of
 from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.kube.client import was_applied_by_us
 from pyinfra_kubevirt.kube.survey import survey
 from pyinfra_kubevirt.manifests.common import is_ours
 from pyinfra_kubevirt.operations._summary import summary
@@ -26,10 +27,15 @@ def host(session: Session, checks: Sequence[host_checks.HostCheck]) -> None:
 def stack(session: Session) -> None:
     """Judge the host and the cluster, then sum up what was seen."""
     state, settings = session.host_state, session.settings
-    cluster = survey(session.cluster, session.node_name)
+    cluster = survey(
+        session.cluster, session.node_name if session.sees_host else settings.node_name
+    )
     findings = host_checks.run((*host_checks.PREFLIGHT, *host_checks.NODE), state, settings)
     of_anyone = [found for each in STACK + GUESTS for found in each(cluster, state, settings)]
     ours = _without_other_guests(cluster)
+    if not settings.builds_cluster:
+        workloads = tuple(filter(was_applied_by_us, cluster.workloads))
+        ours = replace(ours, workloads=workloads, pools=tuple(filter(is_ours, cluster.pools)))
     of_ours = {found for each in STACK + GUESTS for found in each(ours, state, settings)}
     for found in of_anyone:
         if found.code in _REQUIRED:

@@ -18,7 +18,14 @@ from pyinfra_kubevirt.operations import _power
 from pyinfra_kubevirt.operations._cluster import CDI, KUBEVIRT, converge, require
 from pyinfra_kubevirt.operations._endpoints import endpoint
 from pyinfra_kubevirt.operations._golden import mismatches
-from pyinfra_kubevirt.operations._volumes import Holdings, bytes_of, discard, room, wait_complete
+from pyinfra_kubevirt.operations._volumes import (
+    Holdings,
+    bytes_of,
+    discard,
+    home_node,
+    room,
+    wait_complete,
+)
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
 from pyinfra_kubevirt.settings.guests import Guest
 from pyinfra_kubevirt.status import explained
@@ -37,7 +44,7 @@ def configured(session: Session) -> None:
         raise Refusal.of(
             "no-guest",
             "the settings describe no guest",
-            "Set windows_vm_image_remote_path, windows_vm_image_url or guests.",
+            "Set windows_vm_image_remote_path, _local_path or _url, or guests.",
         )
 
 
@@ -147,8 +154,9 @@ def _new_volume(
             f"{guest.image} has not been imported for guest {guest.name}",
             "Run deploys/s05_minio_cdi.py.",
         )
-    wanted = volumes.guest_volumes(guest, disk, golden, session.node_name)
-    return next(each for each in wanted if each["metadata"]["name"] == name)
+    wanted = volumes.guest_volumes(guest, disk, golden, home_node(session))
+    volume = next(each for each in wanted if each["metadata"]["name"] == name)
+    return volumes.in_class(volume, session.settings.volume_class)
 
 
 def _drift(guest: Guest, disk: Object | None, golden: Object | None) -> Iterator[Finding]:

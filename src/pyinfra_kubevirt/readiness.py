@@ -153,6 +153,10 @@ def _operated(obj: Object) -> Status:
         return stuck(explained(synchronized))
     if not (phase := _in_phase("Deployed")(obj)).is_ready:
         return phase
+    return _settled(obj)
+
+
+def _settled(obj: Object) -> Status:
     for busy in ("Progressing", "Degraded"):
         if is_true(obj, busy):
             return progressing(explained(condition(obj, busy)) or busy)
@@ -210,6 +214,7 @@ _RULES: dict[str, Callable[[Object], Status]] = {
     "DaemonSet": _daemon_set,
     "DataVolume": _data_volume,
     "Deployment": _deployment,
+    "HostPathProvisioner": _settled,
     "Job": _job,
     "KubeVirt": _kubevirt,
     "Namespace": _in_phase("Active"),

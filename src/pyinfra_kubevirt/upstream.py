@@ -14,6 +14,8 @@ _MANIFEST_URLS = {
     "kubevirt": f"{_KUBEVIRT}kubevirt-operator.yaml",
     "cdi": "https://github.com/kubevirt/containerized-data-importer/releases/download/"
     "{version}/cdi-operator.yaml",
+    "hostpath-provisioner": f"{_RAW}/kubevirt/hostpath-provisioner-operator/{{version}}/"
+    "deploy/operator.yaml",
     "metallb": f"{_RAW}/metallb/metallb/{{version}}/config/manifests/metallb-native.yaml",
     "metrics-server": "https://github.com/kubernetes-sigs/metrics-server/releases/download/"
     "{version}/components.yaml",
@@ -27,6 +29,8 @@ DIGESTS = {
         "e96d59abdf358c5161cb96adcfdcc6107efc3fb608ec93ade11578c94a222015",
     "cdi/v1.66.1/cdi-operator.yaml":
         "c7d92bd1b2ee1a3952a5990000437c08d58109f31c0bd48ab6188ec27a13e224",
+    "hostpath-provisioner/v0.25.2/operator.yaml":
+        "0bb2b4b2e985f5de24c0499271c06328716ece0b442a4e18ee53a8e72354dbe8",
     "kubevirt/v1.8.4/kubevirt-operator.yaml":
         "d1d8264eec5b802c122bec6c54d8c3b11e119ee2a5c75602aaa8b53ea3857eda",
     "local-path/v0.0.37/local-path-storage.yaml":

@@ -1,11 +1,14 @@
 """The parts of the stack that later stages stand on, and what to say when one is missing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyinfra_kubevirt.findings import Finding
 from pyinfra_kubevirt.manifests.addons import DEFAULT_CLASS
 from pyinfra_kubevirt.objects import Object, dig
+from pyinfra_kubevirt.settings import Settings
+
+_DEFAULT_FOR_GUESTS = "storageclass.kubevirt.io/is-default-virt-class"
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,8 @@ class Part:
 
 
 def is_default_class(storage_class: Object) -> bool:
-    return bool(dig(storage_class, "metadata", "annotations", DEFAULT_CLASS) == "true")
+    notes = dig(storage_class, "metadata", "annotations", default={})
+    return "true" in (notes.get(DEFAULT_CLASS), notes.get(_DEFAULT_FOR_GUESTS))
 
 
 STORAGE = Part(
@@ -26,6 +30,17 @@ STORAGE = Part(
     Finding("storage-absent", "there is no default StorageClass", "Run deploys/s03_storage.py."),
     is_default_class,
 )
+
+
+def storage_part(settings: Settings) -> Part:
+    """The class that our volumes will be made from."""
+    name = settings.volume_class
+    if name is None:
+        return STORAGE
+    absent = replace(STORAGE.absent, problem=f"there is no StorageClass named {name}")
+    return replace(STORAGE, absent=absent, matches=lambda each: each["metadata"]["name"] == name)
+
+
 KUBEVIRT = Part(
     "kubevirt.io/v1",
     "KubeVirt",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pyinfra_kubevirt.checks.cluster_cards import node_name
-from pyinfra_kubevirt.checks.cluster_parts import CDI, KUBEVIRT, STORAGE, is_default_class
+from pyinfra_kubevirt.checks.cluster_parts import CDI, KUBEVIRT, is_default_class, storage_part
 from pyinfra_kubevirt.cluster_state import ClusterState, full_name, guest_of
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.state import HostState
@@ -19,7 +19,18 @@ _KVM = "devices.kubevirt.io/kvm"
 def node_takes_guests(
     cluster: ClusterState, host: HostState, settings: Settings
 ) -> Iterator[Finding]:
-    name = node_name(host, settings)
+    of_each = [list(_node_faults(cluster, name)) for name in nodes_meant(cluster, host, settings)]
+    # Where any node will do, a tainted control plane or a node in repair is nothing to report.
+    yield from min(of_each, key=lambda faults: (any(f.is_error for f in faults), len(faults)))
+
+
+def nodes_meant(cluster: ClusterState, host: HostState, settings: Settings) -> list[str]:
+    """The host's node. With no host to see and no node named, all of them."""
+    every = [] if host.is_seen or settings.node_name else cluster.nodes
+    return sorted(node["metadata"]["name"] for node in every) or [node_name(host, settings)]
+
+
+def _node_faults(cluster: ClusterState, name: str) -> Iterator[Finding]:
     node = cluster.node(name)
     if node is None:
         known = ", ".join(each["metadata"]["name"] for each in cluster.nodes) or "none"
@@ -58,7 +69,8 @@ def workloads_run(cluster: ClusterState, host: HostState, settings: Settings) ->
 
 
 def kubevirt_runs(cluster: ClusterState, host: HostState, settings: Settings) -> Iterator[Finding]:
-    kubevirt, node = cluster.kubevirt, node_name(host, settings)
+    kubevirt = cluster.kubevirt
+    nodes = list(filter(cluster.node, nodes_meant(cluster, host, settings)))
     if kubevirt is None:
         yield KUBEVIRT.absent
         return
@@ -66,17 +78,18 @@ def kubevirt_runs(cluster: ClusterState, host: HostState, settings: Settings) ->
     if not (status := status_of(kubevirt)).is_ready:
         remedy = f"kubectl -n {kubevirt['metadata']['namespace']} describe kubevirt"
         yield Finding("kubevirt-not-ready", f"KubeVirt is not ready: {status.reason}", remedy)
-    elif cluster.node(node) and not (
-        developer.get("useEmulation") or cluster.allocatable(_KVM, node)
+    elif nodes and not (
+        developer.get("useEmulation") or any(cluster.allocatable(_KVM, node) for node in nodes)
     ):
-        problem = f"{node} offers no {_KVM}, so no guest can be scheduled on it"
+        problem = f"{' or '.join(nodes)} offers no {_KVM}, so no guest can be scheduled on it"
         remedy = "Check /dev/kvm on the host, then the log of its virt-handler pod."
         yield Finding("kvm-not-offered", problem, remedy)
     if dig(kubevirt, "spec", "uninstallStrategy") != "BlockUninstallIfWorkloadsExist":
         yield Finding(
             "uninstall-unguarded",
             "deleting the KubeVirt CR would delete every VM",
-            "Set its spec.uninstallStrategy to BlockUninstallIfWorkloadsExist; stage 04 does.",
+            "Set its spec.uninstallStrategy to BlockUninstallIfWorkloadsExist. "
+            "Stage 04 does, for a KubeVirt that it installed.",
             Severity.WARNING,
         )
 
@@ -114,8 +127,9 @@ def storage_is_there(
     cluster: ClusterState, host: HostState, settings: Settings
 ) -> Iterator[Finding]:
     """Warnings, because a cluster that someone else built can do without either."""
-    if not any(map(is_default_class, cluster.storage_classes)):
-        yield replace(STORAGE.absent, severity=Severity.WARNING)
+    storage = storage_part(settings)
+    if not any(map(storage.matches, cluster.storage_classes)):
+        yield replace(storage.absent, severity=Severity.WARNING)
     if cluster.cdi is None:
         yield replace(CDI.absent, severity=Severity.WARNING)
     elif not (status := status_of(cluster.cdi)).is_ready:

@@ -52,21 +52,24 @@ def root_was_available(state: HostState, settings: Settings) -> Iterator[Finding
         )
 
 
+def for_kubeadm(*checks: HostCheck) -> HostCheck:
+    """Checks of what we install and keep. A node of another's cluster has its own ways."""
+    return lambda state, settings: run(checks, state, settings) if settings.builds_cluster else ()
+
+
 INSTALLABLE: tuple[HostCheck, ...] = (
-    machine.os_is_supported,
-    machine.no_other_distribution,
-    machine.ranges_are_free,
+    for_kubeadm(machine.os_is_supported, machine.no_other_distribution, machine.ranges_are_free),
     pool_is_free,
     guests_fit,
 )
 SURROUNDINGS: tuple[HostCheck, ...] = (
-    machine.node_address_is_fixed,
+    for_kubeadm(machine.node_address_is_fixed),
     machine.libvirt_profile_is_absent,
 )
 NODE: tuple[HostCheck, ...] = (
-    node.certificates_are_valid,
-    node.swap_stays_off,
-    node.containerd_suits_the_cluster,
+    for_kubeadm(
+        node.certificates_are_valid, node.swap_stays_off, node.containerd_suits_the_cluster
+    ),
     node.inotify_has_room,
 )
 BINDING: tuple[HostCheck, ...] = (

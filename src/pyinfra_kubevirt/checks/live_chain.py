@@ -5,7 +5,14 @@ from dataclasses import replace
 
 from pyinfra_kubevirt.checks import host, machine
 from pyinfra_kubevirt.checks.card_links import FIRMWARE, PERSISTENCE, examine
-from pyinfra_kubevirt.checks.chain import CLUSTER_LINKS, Diagnosis, Link, card_links, unseen
+from pyinfra_kubevirt.checks.chain import (
+    CLUSTER_LINKS,
+    HOST_LINKS,
+    Diagnosis,
+    Link,
+    card_links,
+    unseen,
+)
 from pyinfra_kubevirt.checks.cluster import LINKS
 from pyinfra_kubevirt.checks.cluster_cards import node_name, permitted_cards
 from pyinfra_kubevirt.checks.guests import GUESTS
@@ -24,7 +31,7 @@ def diagnose_host(
     """Where the cluster could not be read, `cluster` is the link that says why."""
     settings = _with_cards_to_examine(state, settings)
     selection = select(state, settings)
-    links = _host_links(state, settings, selection)
+    links = _host_links(state, settings, selection) if state.is_seen else _unseen_host()
     guests = {}
     if isinstance(cluster, Link):
         links |= unseen(CLUSTER_LINKS, "the cluster was not read") | {"cluster": cluster}
@@ -33,14 +40,19 @@ def diagnose_host(
         guests = cluster.card_holders(node_name(state, settings))
     # What only stops our own install is no break in a chain that someone else built.
     obstacles = host.run(host.INSTALLABLE, state, settings)
-    links["cluster"] = links["cluster"].adding(
-        [
-            *host.run((*host.NODE, *host.SURROUNDINGS, host.root_was_available), state, settings),
-            *(replace(finding, severity=Severity.WARNING) for finding in obstacles),
-        ]
-    )
+    of_the_node = [
+        *host.run((*host.NODE, *host.SURROUNDINGS, host.root_was_available), state, settings),
+        *(replace(finding, severity=Severity.WARNING) for finding in obstacles),
+    ]
+    if state.is_seen:
+        links["cluster"] = links["cluster"].adding(of_the_node)
     waived = {key: _waiving(link, settings.waived_findings) for key, link in links.items()}
     return Diagnosis(name, waived, state, selection.cards, guests)
+
+
+def _unseen_host() -> dict[str, Link]:
+    links = unseen(HOST_LINKS, "there is no SSH to a node")
+    return links | {HOST_LINKS[0]: links[HOST_LINKS[0]].adding([host.HOST_UNSEEN])}
 
 
 def _with_cards_to_examine(state: HostState, settings: Settings) -> Settings:

@@ -32,6 +32,8 @@ def pool_is_free(host: HostState, settings: Settings) -> Iterator[Finding]:
         str(settings.pod_cidr): "the pod range",
         str(settings.service_cidr): "the service range",
     }
+    # Those settings say nothing of a cluster that we did not build.
+    taken = taken if settings.builds_cluster else {}
     # kube-proxy in IPVS mode puts the pool's own addresses on an interface.
     own = [a.ip for a in host.interface_addresses if a.interface != "kube-ipvs0"]
     yield from overlaps(settings, taken | {str(ip): "an address of this host" for ip in own})

@@ -19,7 +19,7 @@ from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.kube.credentials import Credentials
 from pyinfra_kubevirt.kube.survey import survey
-from pyinfra_kubevirt.runtime.access import ADMIN_CONF
+from pyinfra_kubevirt.runtime.access import ADMIN_CONF, direct, sees_host
 from pyinfra_kubevirt.runtime.tunnel import Tunnel
 from pyinfra_kubevirt.settings import Settings
 
@@ -46,6 +46,9 @@ def diagnose_inventory(inventory: str, data: Sequence[str], gpus: Sequence[str])
 
 
 def _diagnose(host: Host, settings: Settings) -> Diagnosis:
+    if not sees_host(host, settings):
+        cluster = _direct_survey(settings, settings.node_name)
+        return diagnose_host(host.name, HostState(is_seen=False), settings, cluster)
     try:
         shell = Onlooker(host)
         state = shell.snapshot()
@@ -57,7 +60,16 @@ def _diagnose(host: Host, settings: Settings) -> Diagnosis:
         host.disconnect()
 
 
+def _direct_survey(settings: Settings, node: str | None) -> ClusterState | Link:
+    try:
+        return survey(direct(settings, lambda _: None, _PATIENCE_SECONDS), node)
+    except Refusal as refusal:
+        return Link(refusal.findings)
+
+
 def _cluster(shell: Onlooker, state: HostState, settings: Settings) -> ClusterState | Link:
+    if not settings.builds_cluster:
+        return _direct_survey(settings, settings.node_name or state.hostname.lower())
     found = shell.read(_FIRST_KUBECONFIG, doing="reading a kubeconfig", secret=True)
     origin, _, kubeconfig = found.partition("\n")
     if origin:

@@ -9,14 +9,20 @@ from urllib.parse import quote, urlencode
 
 import gevent.pool
 import urllib3
-from gevent.lock import RLock
+from gevent.lock import BoundedSemaphore, RLock
 from kubernetes.client import Configuration
 from kubernetes.client.exceptions import ApiException
 from kubernetes.client.rest import RESTClientObject
 from websocket import WebSocketException
 
 from pyinfra_kubevirt.findings import Refusal
-from pyinfra_kubevirt.kube.connection import CONNECTIONS, Dial, exec_streams, pool_manager
+from pyinfra_kubevirt.kube.connection import (
+    CONNECTIONS,
+    Dial,
+    ForwardedPort,
+    exec_streams,
+    pool_manager,
+)
 from pyinfra_kubevirt.kube.credentials import Credentials, authorization
 from pyinfra_kubevirt.kube.errors import UNREACHABLE, ApiError
 from pyinfra_kubevirt.objects import Object, Ref
@@ -50,6 +56,13 @@ def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return results
 
 
+def was_applied_by_us(live: Object) -> bool:
+    """The API server's own record, so it holds for upstream's objects, which lack our label."""
+    return any(
+        each["manager"] == FIELD_MANAGER for each in live["metadata"].get("managedFields", [])
+    )
+
+
 class Client:
     def __init__(
         self,
@@ -62,13 +75,23 @@ class Client:
         self.progress = progress
         self.patience = patience
         """Seconds for which a passing fault is retried."""
-        self._credentials = credentials
+        self.credentials = credentials
         self._dial = dial
         self._origin = credentials.url
         self._rest = RESTClientObject(Configuration())
-        self._rest.pool_manager = pool_manager(credentials, dial)
+        self.limit_connections(CONNECTIONS)
         self._resources: dict[str, dict[str, Object]] = {}
         self._discovering: dict[str, RLock] = {}
+
+    def limit_connections(self, count: int) -> None:
+        self._connections = count
+        self.spare_watches = BoundedSemaphore(count // 2)
+        """For watches that only save polling. They must leave connections for requests."""
+        self._new_pool()
+
+    def _new_pool(self) -> None:
+        self._rest.pool_manager.clear()
+        self._rest.pool_manager = pool_manager(self.credentials, self._dial, self._connections)
 
     def wait_until_serving(self) -> None:
         """A server that has just started gives wrong answers, such as 403, until it is ready."""
@@ -120,12 +143,12 @@ class Client:
         query = {"fieldManager": FIELD_MANAGER, "fieldValidation": "Strict"}
         return self.request("POST", path, obj, query=query, subject=str(ref))
 
-    def patch(self, ref: Ref, merge_patch: Object) -> Object:
+    def patch(self, ref: Ref, merge_patch: Object, *, dry_run: bool = False) -> Object:
         return self.request(
             "PATCH",
             self._path_of(ref),
             merge_patch,
-            query={"fieldManager": f"{FIELD_MANAGER}-patch"},
+            query={"fieldManager": f"{FIELD_MANAGER}-patch", "dryRun": "All" * dry_run},
             content_type="application/merge-patch+json",
             subject=str(ref),
         )
@@ -150,13 +173,21 @@ class Client:
         subject = f"running `{command[0]}` in pod {namespace}/{pod}"
         try:
             output, errors, status = exec_streams(
-                self._credentials, self._dial, f"{url}?{urlencode(query, doseq=True)}"
+                self.credentials, self._dial, f"{url}?{urlencode(query, doseq=True)}"
             )
         except _BROKEN as error:
             raise ApiError(getattr(error, "status_code", 502), str(error), subject) from None
         if json.loads(status or b"{}").get("status") != "Success":
             raise ApiError.from_body(500, errors or status, subject)
         return output.decode(errors="replace")
+
+    def forward(self, pod: Ref, port: int) -> ForwardedPort:
+        url = f"{self._origin}{self._path_of(pod)}/portforward?ports={port}"
+        try:
+            return ForwardedPort(self.credentials, self._dial, url)
+        except _BROKEN as error:
+            status = getattr(error, "status_code", 502)
+            raise ApiError(status, str(error), f"forwarding a port of {pod}") from None
 
     def watch(
         self,
@@ -226,13 +257,18 @@ class Client:
         content_type: str = "application/json",
         subject: str = "",
         stream: int = 0,
+        may_renew: bool = True,
     ) -> urllib3.BaseHTTPResponse:
+        identity = self.credentials.current()
+        if self._rest.pool_manager.connection_pool_kw["ssl_context"] is not self.credentials.tls:
+            # Open connections would go on presenting the certificate that they began with.
+            self._new_pool()
         given = urlencode({key: value for key, value in (query or {}).items() if value})
         headers = {
             "Accept": "application/json, */*",
             "Content-Type": content_type,
             "User-Agent": FIELD_MANAGER,
-            **authorization(self._credentials.current()),
+            **authorization(identity),
         }
         try:
             response: urllib3.BaseHTTPResponse = self._rest.request(
@@ -247,6 +283,8 @@ class Client:
         except _BROKEN as error:
             cause = error.args[-1] if isinstance(error, urllib3.exceptions.ProtocolError) else error
             raise ApiError(UNREACHABLE, " ".join(str(cause).split()), subject) from None
+        if response.status == 401 and may_renew and self.credentials.renew(identity):
+            return self._send(method, path, body, query, content_type, subject, stream, False)
         if response.status >= 300:
             raise ApiError.from_body(response.status, data, subject or f"{method} {path}")
         return response

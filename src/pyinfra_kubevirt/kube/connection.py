@@ -1,7 +1,8 @@
-"""HTTPS over sockets that someone else opens, such as channels of an SSH connection."""
+"""HTTPS and websockets over sockets that someone else opens, such as SSH channels."""
 
 import socket
 from collections.abc import Callable
+from contextlib import closing
 
 import urllib3
 import websocket
@@ -11,12 +12,12 @@ from pyinfra_kubevirt.kube.credentials import Credentials, authorization
 
 Dial = Callable[[str, int], socket.socket]
 
-# With forwarding forbidden each connection is an SSH session, and sshd allows ten of those.
 CONNECTIONS = 16
 _STDOUT, _STDERR, _STATUS = 1, 2, 3
+_DATA, _ERROR = 0, 1
 
 
-def pool_manager(credentials: Credentials, dial: Dial) -> urllib3.PoolManager:
+def pool_manager(credentials: Credentials, dial: Dial, size: int) -> urllib3.PoolManager:
     class Connection(HTTPSConnection):
         def _new_conn(self) -> socket.socket:
             sock = dial(credentials.host, credentials.port)
@@ -26,11 +27,14 @@ def pool_manager(credentials: Credentials, dial: Dial) -> urllib3.PoolManager:
     class Pool(urllib3.HTTPSConnectionPool):
         ConnectionCls = Connection
 
+    if not credentials.tls.check_hostname:
+        # It is reported once, as a finding.
+        urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
     manager = urllib3.PoolManager(
         ssl_context=credentials.tls,
         cert_reqs=credentials.tls.verify_mode,
         server_hostname=credentials.server_name,
-        maxsize=CONNECTIONS,
+        maxsize=size,
         block=True,
         retries=False,
     )
@@ -41,20 +45,68 @@ def pool_manager(credentials: Credentials, dial: Dial) -> urllib3.PoolManager:
 def exec_streams(credentials: Credentials, dial: Dial, url: str) -> tuple[bytes, bytes, bytes]:
     """Output, errors and final status of a pod's `exec` subresource."""
     streams = {_STDOUT: b"", _STDERR: b"", _STATUS: b""}
-    headers = authorization(credentials.current())
-    raw = dial(credentials.host, credentials.port)
-    raw.settimeout(60)
-    with credentials.tls.wrap_socket(raw, server_hostname=credentials.server_name) as sock:
-        peer = websocket.create_connection(
+    with closing(_Channels(credentials, dial, url)) as channels:
+        while not streams[_STATUS] and (frame := channels.read()) is not None:
+            if frame and frame[0] in streams:
+                streams[frame[0]] += frame[1:]
+    return streams[_STDOUT], streams[_STDERR], streams[_STATUS]
+
+
+class _Channels:
+    """Kubernetes' websocket protocol: the first byte of each frame is its channel."""
+
+    def __init__(self, credentials: Credentials, dial: Dial, url: str) -> None:
+        headers = authorization(credentials.current())
+        with dial(credentials.host, credentials.port) as raw:
+            raw.settimeout(60)
+            sock = credentials.tls.wrap_socket(raw, server_hostname=credentials.server_name)
+        self.peer = websocket.create_connection(
             url.replace("https", "wss", 1),
             socket=sock,
             header=headers,
             subprotocols=["v4.channel.k8s.io"],
         )
-        while not streams[_STATUS]:
-            opcode, frame = peer.recv_data()
-            if opcode == websocket.ABNF.OPCODE_CLOSE:
-                break
-            if frame and frame[0] in streams:
-                streams[frame[0]] += frame[1:]
-    return streams[_STDOUT], streams[_STDERR], streams[_STATUS]
+
+    def read(self) -> bytes | None:
+        opcode, frame = self.peer.recv_data()
+        return None if opcode == websocket.ABNF.OPCODE_CLOSE else bytes(frame)
+
+    def close(self) -> None:
+        self.peer.shutdown()
+
+
+class ForwardedPort(_Channels):
+    """A byte stream to one port of a pod, through its `portforward` subresource."""
+
+    def __init__(self, credentials: Credentials, dial: Dial, url: str) -> None:
+        super().__init__(credentials, dial, url)
+        # Nothing comes back during a long upload. Its own socket has the timeout.
+        self.peer.settimeout(None)
+        self.error = ""
+        self._opened: set[int] = set()
+
+    def sendall(self, data: bytes, /) -> None:
+        try:
+            self.peer.send_binary(bytes([_DATA]) + data)
+        except websocket.WebSocketException as error:
+            raise ConnectionError(str(error)) from None
+
+    def recv(self, _size: int, /) -> bytes:
+        try:
+            while (frame := self.read()) is not None:
+                if not frame:
+                    continue
+                # Each channel begins with the port's number, in two bytes.
+                channel, data = frame[0], frame[1 if frame[0] in self._opened else 3 :]
+                self._opened.add(channel)
+                if channel == _ERROR:
+                    self.error += data.decode(errors="replace")
+                elif data:
+                    return data
+        except websocket.WebSocketException as error:
+            raise ConnectionError(str(error)) from None
+        return b""
+
+    def shutdown_write(self) -> None:
+        """The protocol has no half-close."""
+        self.close()

@@ -4,7 +4,7 @@ import ssl
 import tempfile
 import time
 from typing import Self
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
@@ -27,6 +27,7 @@ class Credentials:
         host = f"[{self.host}]" if ":" in self.host else self.host
         self.url = f"https://{host}:{self.port}{path}"
         self.server_name = str(context.cluster.get("tls-server-name") or self.host)
+        self.proxy = _proxy(context.cluster)
         self.tls = _trusting(context.cluster)
         self._renewing = RLock()
         self._identity = Identity()
@@ -88,6 +89,18 @@ def _server(cluster: Object) -> tuple[str, int, str]:
     except ValueError:
         pass
     raise Unusable("its server is not an https:// URL")
+
+
+def _proxy(cluster: Object) -> SplitResult | None:
+    if not cluster.get("proxy-url"):
+        return None
+    try:
+        url = urlsplit(str(cluster["proxy-url"]))
+        if url.scheme == "http" and url.hostname and url.port != 0:
+            return url
+    except ValueError:
+        pass
+    raise Unusable("its proxy-url is not an http:// URL, the only kind supported")
 
 
 def _trusting(cluster: Object) -> ssl.SSLContext:

@@ -17,11 +17,11 @@ class ApiError(Refusal):
         if status == UNREACHABLE:
             code = "api-unreachable"
             problem = f"the API server does not answer: {message}"
-            remedy = "On the host, see `journalctl -u kubelet` and `sudo ss -ltnp`."
+            remedy = "Check the network. On the control plane, see `journalctl -u kubelet`."
         elif status in (401, 403) and "admission webhook" not in message:
             code = "api-denied"
             problem = f"{subject}: the API server denies us ({status}): {message}"
-            remedy = "Check the credentials; `kubeadm certs check-expiration` shows their age."
+            remedy = "Use an administrator's credentials; see `kubeadm certs check-expiration`."
         else:
             code = "api-refused"
             problem = f"{subject}: the API server answered {status}: {message}"

@@ -7,11 +7,20 @@ from pyinfra_kubevirt import proofs
 from pyinfra_kubevirt.cluster_state import ClusterState, devices_held, full_name
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.errors import ApiError
-from pyinfra_kubevirt.manifests import metallb
+from pyinfra_kubevirt.manifests import hostpath, metallb, nfs
 from pyinfra_kubevirt.objects import Object, dig
 
 _CDI = "cdi.kubevirt.io/v1beta1"
-_STACK = ("kube-system", "local-path-storage", "kubevirt", "cdi", "minio", metallb.NAMESPACE)
+_STACK = (
+    "kube-system",
+    "local-path-storage",
+    "kubevirt",
+    "cdi",
+    "minio",
+    metallb.NAMESPACE,
+    hostpath.NAMESPACE,
+    nfs.NAMESPACE,
+)
 
 # The field of ClusterState, then the arguments of Client.list.
 _Source = tuple[str, str, str, str | None, str]
@@ -35,7 +44,9 @@ _REST: list[_Source] = [
     ("pools", metallb.API, "IPAddressPool", None, ""),
     ("advertisements", metallb.API, "L2Advertisement", None, ""),
     ("advertisements", metallb.API, "BGPAdvertisement", None, ""),
-    ("speakers", "v1", "Pod", metallb.NAMESPACE, ""),
+    # As its manifest labels them, and as its chart does.
+    ("speakers", "v1", "Pod", None, "component=speaker"),
+    ("speakers", "v1", "Pod", None, "app.kubernetes.io/component=speaker"),
 ]
 
 

@@ -119,9 +119,10 @@ def _watch(
     def follow(api_version: str, kind: str, namespace: str | None, names: list[str]) -> None:
         fields = f"metadata.name={names[0]}" if len(names) == 1 else ""
         while True:
-            with suppress(Refusal):
-                for _ in client.watch(api_version, kind, namespace, fields=fields):
-                    changed.set()
+            if not client.spare_watches.locked():
+                with client.spare_watches, suppress(Refusal):
+                    for _ in client.watch(api_version, kind, namespace, fields=fields):
+                        changed.set()
             gevent.sleep(0.5)
             changed.set()
 

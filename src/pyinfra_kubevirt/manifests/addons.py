@@ -10,10 +10,13 @@ LOCAL_PATH_CLASS = "local-path"
 IGNORE_EXCLUSION = "--ignore-exclude-lb"
 
 
+def make_default(storage_class: Object) -> None:
+    storage_class["metadata"].setdefault("annotations", {})[DEFAULT_CLASS] = "true"
+
+
 def local_path(bundle: list[Object], *, is_default: bool) -> list[Object]:
     if is_default:
-        metadata = named(bundle, "StorageClass", LOCAL_PATH_CLASS)["metadata"]
-        metadata.setdefault("annotations", {})[DEFAULT_CLASS] = "true"
+        make_default(named(bundle, "StorageClass", LOCAL_PATH_CLASS))
     for obj in bundle:
         if helper := obj.get("data", {}).get("helperPod.yaml"):
             # Upstream leaves this image untagged, and it runs as root over every disk.

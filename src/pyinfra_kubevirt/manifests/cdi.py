@@ -4,8 +4,8 @@ from pyinfra_kubevirt.manifests.common import MANAGED
 from pyinfra_kubevirt.objects import Object, Ref
 
 CDI_RESOURCE = Ref("cdi.kubevirt.io/v1beta1", "CDI", "cdi")
-UPLOAD_PROXY = Ref("v1", "Service", "cdi-uploadproxy", "cdi")
-UPLOAD_PROXY_CA = Ref("v1", "ConfigMap", "cdi-uploadproxy-signer-bundle", "cdi")
+UPLOAD_PROXY = "cdi-uploadproxy"
+UPLOAD_PROXY_CA = "cdi-uploadproxy-signer-bundle"
 _WAIT_FOR_CONSUMER = "HonorWaitForFirstConsumer"
 
 

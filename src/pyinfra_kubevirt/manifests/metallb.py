@@ -10,12 +10,12 @@ POOL = "pyinfra-kubevirt"
 EXCLUSION_LABEL = "node.kubernetes.io/exclude-from-external-load-balancers"
 
 
-def pool(settings: Settings) -> list[Object]:
+def pool(settings: Settings, namespace: str = NAMESPACE) -> list[Object]:
     specs: dict[str, Object] = {
         "IPAddressPool": {"addresses": list(settings.metallb_addresses)},
         "L2Advertisement": {"ipAddressPools": [POOL]},
     }
     return [
-        Ref(API, kind, POOL, NAMESPACE).stub(metadata={"labels": MANAGED}, spec=spec)
+        Ref(API, kind, POOL, namespace).stub(metadata={"labels": MANAGED}, spec=spec)
         for kind, spec in specs.items()
     ]

@@ -9,6 +9,7 @@ from pyinfra_kubevirt.objects import Object, Ref
 NAMESPACE = "minio"
 PORT = 9000
 BUCKET = "images"
+CLAIM = Ref("v1", "PersistentVolumeClaim", "minio", NAMESPACE)
 SERVICE = Ref("v1", "Service", "minio", NAMESPACE)
 ROOT_SECRET = Ref("v1", "Secret", "minio-root", NAMESPACE)
 USER_KEY, PASSWORD_KEY = "MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"
@@ -22,7 +23,9 @@ class Credentials:
     password: str = field(repr=False)
 
 
-def object_store(image: str, credentials: Credentials, vm_namespace: str) -> list[Object]:
+def object_store(
+    image: str, credentials: Credentials, vm_namespace: str, storage_class: str | None = None
+) -> list[Object]:
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "100Gi"}}}
     port = {"name": "s3", "port": PORT, "targetPort": PORT}
     return [
@@ -32,7 +35,7 @@ def object_store(image: str, credentials: Credentials, vm_namespace: str) -> lis
             Ref("v1", "Secret", _IMPORT_SECRET, vm_namespace),
             {"accessKeyId": credentials.user, "secretKey": credentials.password},
         ),
-        Ref("v1", "PersistentVolumeClaim", "minio", NAMESPACE).stub(spec=claim),
+        CLAIM.stub(spec=claim | ({"storageClassName": storage_class} if storage_class else {})),
         _deployment(image),
         SERVICE.stub(spec={"selector": _LABELS, "ports": [port]}),
     ]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from pyinfra_kubevirt.findings import Refusal
-from pyinfra_kubevirt.manifests import kubevirt, metallb, minio, volumes
+from pyinfra_kubevirt.manifests import foundation, kubevirt, metallb, minio, volumes
 from pyinfra_kubevirt.manifests.access import service
 from pyinfra_kubevirt.manifests.cdi import cdi
 from pyinfra_kubevirt.manifests.common import namespace
@@ -41,10 +41,11 @@ def own_objects(hosts: Mapping[str, Settings]) -> list[Object]:
                     f"{name} and an earlier host describe {Ref.of(obj)} differently",
                     "Give guests distinct names, and render one cluster at a time.",
                 )
-    return list(found.values())
+    return [*foundation.machine_configs(hosts), *found.values()]
 
 
 def _of_host(settings: Settings, resource: str) -> Iterator[Object]:
+    yield from foundation.storage(settings)
     yield cdi()
     if settings.metallb_addresses:
         yield from metallb.pool(settings)
@@ -52,7 +53,9 @@ def _of_host(settings: Settings, resource: str) -> Iterator[Object]:
         yield namespace(settings.vm_namespace)
     if settings.uses_minio:
         unknown = minio.Credentials("", "")
-        yield from minio.object_store(settings.minio_image, unknown, settings.vm_namespace)
+        yield from minio.object_store(
+            settings.minio_image, unknown, settings.vm_namespace, settings.volume_class
+        )
     for guest in settings.all_guests:
         yield from _of_guest(settings, guest, resource)
 
@@ -66,8 +69,8 @@ def _of_guest(settings: Settings, guest: Guest, resource: str) -> Iterator[Objec
     if settings.uses_minio and guest.image_remote_path:
         source = minio.s3_source(_OBJECT_STORE, ref.name)
     golden = volumes.golden(ref, guest, source, volumes.golden_size(guest), settings.node_name, {})
-    yield golden
-    yield from volumes.guest_volumes(guest, disk, golden, settings.node_name)
+    for volume in (golden, *volumes.guest_volumes(guest, disk, golden, settings.node_name)):
+        yield volumes.in_class(volume, settings.volume_class)
     yield from boot_secrets(settings, guest)
     yield virtual_machine(settings, guest, disk.name, resource)
     yield service(settings, guest)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from hashlib import sha256
 
 from pyinfra_kubevirt.manifests.common import MANAGED
-from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.settings.guest_values import size_text
 from pyinfra_kubevirt.settings.guests import Guest
 
@@ -36,6 +36,7 @@ def golden_name(guest: Guest) -> str:
     """
     # Given a digest, a URL's signature may change without making it another image.
     location = guest.image if guest.image_sha256 else guest.image_url or guest.image
+    location = f"controller:{location}" if guest.image_local_path else location
     size = None if guest.is_installed_from_cd else guest.disk_size
     return f"golden-{sha256(f'{size or 0} {location}'.encode()).hexdigest()[:10]}"
 
@@ -115,6 +116,18 @@ def guest_volumes(guest: Guest, disk: Ref, original: Object, node: str | None) -
         _volume(disk, {"blank": {}}, guest.disk_size or _DEFAULT_DISK_SIZE, node, {}),
         clone(volume_ref(disk.namespace or "", cd_name(guest)), original, node),
     ]
+
+
+def in_class(volume: Object, storage_class: str | None) -> Object:
+    """With None, the cluster's default decides."""
+    named = {"spec": {"storage": {"storageClassName": storage_class}}}
+    return merged(volume, named) if storage_class else volume
+
+
+def awaits_guest(volume: Object | None) -> bool:
+    """Tied to no node, it is made and filled where the scheduler puts its guest."""
+    is_waiting = dig(volume, "status", "phase") in ("WaitForFirstConsumer", "PendingPopulation")
+    return is_waiting and not note(volume, _BIND_AT_ONCE)
 
 
 def _volume(ref: Ref, source: Object, size: str, node: str | None, annotations: Object) -> Object:

@@ -2,18 +2,27 @@
 
 import socket
 from collections.abc import Callable
+from dataclasses import replace
+from http.client import HTTPConnection, HTTPException
+from urllib.parse import unquote
 
 from pyinfra.api.host import Host
 from pyinfra.connectors.local import LocalConnector
+from urllib3 import make_headers
 
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.kube.client import Client
+from pyinfra_kubevirt.kube.connection import Dial
 from pyinfra_kubevirt.kube.credentials import Credentials
+from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.runtime.shell import Shell
 from pyinfra_kubevirt.runtime.tunnel import Tunnel
 from pyinfra_kubevirt.settings import Settings
 
 ADMIN_CONF = "/etc/kubernetes/admin.conf"
+_FIRST_ANSWER_SECONDS = 15
+# sshd allows ten sessions, and the lock and our scripts need some.
+_RELAYED_CONNECTIONS = 6
 
 
 def sees_host(host: Host, settings: Settings) -> bool:
@@ -24,11 +33,37 @@ def sees_host(host: Host, settings: Settings) -> bool:
 def direct(settings: Settings, progress: Callable[[str], None], patience: float) -> Client:
     """A client from the controller's own kubeconfig."""
     credentials = Credentials.on_controller(settings.kubeconfig, settings.kube_context)
-    return Client(credentials, _dial, progress=progress, patience=patience)
+    client = Client(credentials, _dialler(credentials), progress=progress)
+    # We did not just start this server, so silence is more likely a wrong address or no VPN.
+    client.patience = min(patience, _FIRST_ANSWER_SECONDS)
+    try:
+        client.request("GET", "/api")
+    except ApiError as error:
+        [finding] = error.findings
+        problem = f"context {credentials.context.name} at {credentials.url}: {finding.problem}"
+        remedy = "Check kubeconfig and kube_context, and that `kubectl get nodes` works with them."
+        raise Refusal(replace(finding, problem=problem, remedy=remedy)) from None
+    client.patience = patience
+    return client
 
 
-def _dial(address: str, port: int) -> socket.socket:
-    return socket.create_connection((address, port), timeout=30)
+def _dialler(credentials: Credentials) -> Dial:
+    def dial(address: str, port: int) -> socket.socket:
+        if credentials.proxy is None:
+            return socket.create_connection((address, port), timeout=_FIRST_ANSWER_SECONDS)
+        proxy = credentials.proxy
+        login = f"{unquote(proxy.username or '')}:{unquote(proxy.password or '')}"
+        headers = make_headers(proxy_basic_auth=login) if proxy.username else {}
+        tunnel = HTTPConnection(str(proxy.hostname), proxy.port, timeout=_FIRST_ANSWER_SECONDS)
+        tunnel.set_tunnel(address, port, headers)
+        try:
+            tunnel.connect()
+        except HTTPException as error:
+            raise ConnectionError(f"the proxy's answer is not HTTP: {error!r}") from None
+        sock: socket.socket = tunnel.sock
+        return sock
+
+    return dial
 
 
 def connect(
@@ -45,6 +80,9 @@ def connect(
             "Run deploys/s02_kubernetes.py, or deploys/site.py.",
         )
     credentials = Credentials.from_kubeconfig(kubeconfig, origin=ADMIN_CONF)
-    client = Client(credentials, Tunnel(shell).dial, progress=progress, patience=patience)
+    tunnel = Tunnel(shell)
+    client = Client(credentials, tunnel.dial, progress=progress, patience=patience)
     client.wait_until_serving()
+    if tunnel.is_relaying:
+        client.limit_connections(_RELAYED_CONNECTIONS)
     return client

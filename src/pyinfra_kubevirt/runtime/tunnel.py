@@ -27,6 +27,11 @@ class Tunnel:
         self._shell = shell
         self._can_forward = True
 
+    @property
+    def is_relaying(self) -> bool:
+        """Each socket is then an SSH session of its own."""
+        return not self._can_forward
+
     def dial(self, address: str, port: int) -> socket.socket:
         if self._shell.link.is_local:
             return socket.create_connection((address, port), timeout=30)
@@ -37,11 +42,7 @@ class Tunnel:
                 "Call gevent.monkey.patch_all() first of all, as pyinfra's command does.",
             )
         self._shell.ensure_connected()
-        stream = self._open(address, port)
-        # TLS needs a real socket, which a channel is not.
-        ours, theirs = socket.socketpair()
-        gevent.spawn(_pump, ours, stream)
-        return theirs
+        return as_socket(self._open(address, port))
 
     def _open(self, address: str, port: int) -> Stream:
         transport = self._shell.link.transport
@@ -61,6 +62,13 @@ class Tunnel:
             stream.close()
             raise ConnectionRefusedError(f"{address}:{port}: {answer}")
         return stream
+
+
+def as_socket(stream: Stream) -> socket.socket:
+    """TLS needs a real socket, which a channel is not."""
+    ours, theirs = socket.socketpair()
+    gevent.spawn(_pump, ours, stream)
+    return theirs
 
 
 def _pump(sock: socket.socket, stream: Stream) -> None:

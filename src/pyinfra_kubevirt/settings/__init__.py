@@ -13,6 +13,7 @@ from pyinfra_kubevirt.settings.cluster import AddonSettings, KubernetesSettings,
 from pyinfra_kubevirt.settings.guests import GuestSettings
 from pyinfra_kubevirt.settings.host import GpuSettings, HostSettings
 from pyinfra_kubevirt.settings.platform import PlatformSettings
+from pyinfra_kubevirt.settings.storage import StorageSettings
 
 __all__ = ["Settings"]
 
@@ -22,6 +23,7 @@ _SECRET_KEY = re.compile("cloud_init|sysprep|password|secret|token")
 class Settings(
     SourceSettings,
     GuestSettings,
+    StorageSettings,
     AddonSettings,
     KubernetesSettings,
     PlatformSettings,

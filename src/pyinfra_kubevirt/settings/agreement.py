@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from pyinfra_kubevirt.findings import Finding
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.cluster import AddonSettings
-from pyinfra_kubevirt.settings.platform import PlatformSettings
+from pyinfra_kubevirt.settings.storage import StorageSettings
 
 CLUSTER_WIDE = (
-    *PlatformSettings.model_fields,
+    "platform",
+    "kubeconfig",
+    "kube_context",
+    "openshift_pool",
     "kubernetes_version",
     "kubernetes_image_repository",
     "pod_cidr",
@@ -18,6 +21,7 @@ CLUSTER_WIDE = (
     "image_import_route",
     "minio_image",
     *AddonSettings.model_fields,
+    *StorageSettings.model_fields,
 )
 
 

@@ -108,6 +108,10 @@ GuestName = Annotated[
 ImagePath = Annotated[
     HostPath | None, Field(description="A qcow2 or raw disk, or an install ISO, on the host.")
 ]
+ImageLocalPath = Annotated[
+    Annotated[str, BeforeValidator(matching(r"[^\x00]+", "a path on the controller"))] | None,
+    Field(description="The same, on the controller. It is streamed to CDI."),
+]
 ImageUrl = Annotated[
     Annotated[Url, AfterValidator(_without_password)] | None,
     Field(description="The same, for CDI to fetch over HTTP."),

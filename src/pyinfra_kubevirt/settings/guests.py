@@ -12,15 +12,16 @@ from pyinfra_kubevirt.settings.cluster import AddonSettings
 from pyinfra_kubevirt.settings.values import Count, DnsName, Image, Many, Name, Section
 
 _FLAT = "windows_vm_"
-_DEPENDENT = ("image_url", "secure_boot", "timezone", "sysprep")
+_SOURCES = ("image_remote_path", "image_local_path", "image_url")
+_DEPENDENT = ("image_local_path", "image_url", "secure_boot", "timezone", "sysprep")
 _CPUS, _MEMORY, _GRACE = 4, "8Gi", 3600
 
 
 def _check_against_earlier(field: str, value: Any, earlier: Mapping[str, Any]) -> None:
     """Rules across fields. Checked field by field, so that all faults are reported together."""
     is_linux = earlier.get("os") == "linux"
-    if field == "image_url" and value and earlier.get("image_remote_path"):
-        raise ValueError("expected either a URL or a path on the host, not both")
+    if field in _SOURCES and value and any(map(earlier.get, _SOURCES)):
+        raise ValueError("expected either a URL or a path, on the host or the controller, not both")
     if field == "secure_boot" and value and earlier.get("firmware") == "bios":
         raise ValueError("Secure Boot needs the firmware to be efi")
     if field == "timezone" and is_linux and value != "UTC":
@@ -46,6 +47,7 @@ class Guest(Section):
     name: values.GuestName
     os: Literal["windows", "linux"] = Field("windows", description="Chooses the defaults.")
     image_remote_path: values.ImagePath = None
+    image_local_path: values.ImageLocalPath = None
     image_url: values.ImageUrl = Field(default=None, validate_default=True)
     image_sha256: values.ImageSha256 = None
     installer: values.Installer = None
@@ -68,8 +70,10 @@ class Guest(Section):
     @classmethod
     def _consistent(cls, value: Any, info: ValidationInfo) -> Any:
         _check_against_earlier(info.field_name or "", value, info.data)
-        if info.field_name == "image_url" and not (value or info.data.get("image_remote_path", 1)):
-            raise ValueError("expected image_remote_path or image_url")
+        # A path that is not among the data was given, and refused.
+        has_path = any(info.data.get(key, True) for key in _SOURCES[:2])
+        if info.field_name == "image_url" and not (value or has_path):
+            raise ValueError("expected image_remote_path or image_url, or else image_local_path")
         return value
 
     @property
@@ -77,13 +81,17 @@ class Guest(Section):
         return self.os == "windows"
 
     @property
+    def image_path(self) -> str | None:
+        return self.image_remote_path or self.image_local_path
+
+    @property
     def image(self) -> str:
         """Where the image is, fit to be shown: a URL's query may be a signature."""
-        return self.image_remote_path or (self.image_url or "").partition("?")[0]
+        return self.image_path or (self.image_url or "").partition("?")[0]
 
     @property
     def is_installed_from_cd(self) -> bool:
-        path = self.image_remote_path or urlsplit(self.image).path
+        path = self.image_path or urlsplit(self.image).path
         return path.lower().endswith(".iso") if self.installer is None else self.installer
 
 
@@ -93,6 +101,7 @@ class GuestSettings(AddonSettings):
     vm_namespace: Name = Field("vms", description="Holds the guests and their disks.")
     windows_vm_name: values.GuestName = "windows"
     windows_vm_image_remote_path: values.ImagePath = None
+    windows_vm_image_local_path: values.ImageLocalPath = None
     windows_vm_image_url: values.ImageUrl = None
     windows_vm_image_sha256: values.ImageSha256 = None
     windows_vm_installer: values.Installer = None
@@ -147,7 +156,7 @@ class GuestSettings(AddonSettings):
     @classmethod
     def _fit_together(cls, guests: tuple[Guest, ...], info: ValidationInfo) -> tuple[Guest, ...]:
         names = Counter(guest.name for guest in guests)
-        if info.data.get("windows_vm_image_remote_path") or info.data.get("windows_vm_image_url"):
+        if any(info.data.get(_FLAT + key) for key in _SOURCES):
             names[info.data.get("windows_vm_name", "")] += 1
         faults = [f"two guests are named {name}" for name, count in names.items() if count > 1]
         for guest in guests:
@@ -162,7 +171,7 @@ class GuestSettings(AddonSettings):
     @property
     def all_guests(self) -> tuple[Guest, ...]:
         """The guest of the `windows_vm_*` keys, if it has an image, and then `guests`."""
-        if not (self.windows_vm_image_remote_path or self.windows_vm_image_url):
+        if not any(getattr(self, _FLAT + key) for key in _SOURCES):
             return self.guests
         flat = {key.removeprefix(_FLAT): value for key, value in self if key.startswith(_FLAT)}
         return (Guest.model_validate(flat), *self.guests)

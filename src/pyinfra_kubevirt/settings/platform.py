@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from pyinfra_kubevirt.settings.values import Section, Text
+from pyinfra_kubevirt.settings.values import Many, Name, PciId, Section, Text
 
 
 class PlatformSettings(Section):
@@ -17,6 +17,12 @@ class PlatformSettings(Section):
         None, description="A file on the controller. Unset, `$KUBECONFIG` or `~/.kube/config`."
     )
     kube_context: Text | None = Field(None, description="Unset, that file's current context.")
+    openshift_pool: Name = Field(
+        "worker", description="The MachineConfigPool of the nodes with cards. All of it reboots."
+    )
+    openshift_function_ids: Many[PciId] | None = Field(
+        None, description="With no SSH, the ids of the cards' other functions; `[]` if none."
+    )
 
     @field_validator("kubeconfig", "kube_context")
     @classmethod

@@ -1,0 +1,69 @@
+"""All that differs between platforms, in one table. Stages ask it and never name a platform."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import wraps
+
+from pyinfra.api.arguments_typed import PyinfraOperation
+
+from pyinfra_kubevirt.operations import _existing, _hostpath, _openshift, _storage
+from pyinfra_kubevirt.settings import Settings
+
+Body = Callable[[Settings], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platform:
+    first_stages: tuple[str, ...]
+    """What site runs before stage 03."""
+    default_storage: PyinfraOperation[[]]
+    label_folder: PyinfraOperation[[]] = _hostpath.labelled
+    replaced: Mapping[str, Body] = field(default_factory=dict)
+    """What it does in place of a stage, by that stage's function name."""
+
+
+def _existing_cluster(settings: Settings) -> None:
+    _existing.answers(name="The cluster is there, so none is built")
+
+
+def _openshift_cluster(settings: Settings) -> None:
+    _existing_cluster(settings)
+    _openshift.is_openshift(name="It is OpenShift")
+
+
+def _openshift_nodes(settings: Settings) -> None:
+    _openshift.nodes_configured(name=f"The pool {settings.openshift_pool} is set up for its cards")
+
+
+_PLATFORMS = {
+    "kubeadm": Platform(
+        first_stages=("host", "preflight", "kubernetes"), default_storage=_storage.local_path
+    ),
+    # Another's nodes are changed only when stage 00 is asked for by name.
+    "existing": Platform(
+        first_stages=("kubernetes", "preflight"),
+        default_storage=_storage.default_or_local_path,
+        replaced={"kubernetes": _existing_cluster},
+    ),
+    # local-path cannot run under OpenShift's security constraints.
+    "openshift": Platform(
+        first_stages=("kubernetes", "host", "preflight"),
+        default_storage=_storage.named_class,
+        label_folder=_openshift.hostpath_labelled,
+        replaced={"kubernetes": _openshift_cluster, "host": _openshift_nodes},
+    ),
+}
+
+
+def platform_of(settings: Settings) -> Platform:
+    return _PLATFORMS[settings.platform]
+
+
+def replaceable(body: Body) -> Body:
+    """Marks a stage whose work a platform may do in its own way."""
+
+    @wraps(body)
+    def run(settings: Settings) -> None:
+        platform_of(settings).replaced.get(body.__name__, body)(settings)
+
+    return run

@@ -1,0 +1,70 @@
+"""Settings for where disks are kept."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+
+from pyinfra_kubevirt.settings.values import DnsName, Image, Many, Section, Version, matching
+
+CLASS_NAMES = {"local-path": "local-path", "nfs": "nfs-subdir", "hostpath": "hostpath-csi"}
+
+_SEGMENTS = r"(?:/[\w-][\w.-]*)+"
+_SYSTEM_TREES = "bin|boot|dev|etc|lib|lib64|proc|run|sbin|sys|usr"
+_SHARED_FOLDERS = "home|media|mnt|opt|root|srv|tmp|var|var/(?:home|lib|log|mnt|opt|srv|tmp)"
+_export = matching(
+    r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\]):/[^\x00-\x1f]*",
+    "a server and a path, such as nas.example.com:/export/vms",
+)
+# It is relabelled for containers, and written into a systemd unit.
+_own_folder = matching(
+    rf"(?!/(?:{_SYSTEM_TREES})(?:/|$)|/(?:{_SHARED_FOLDERS})/?$)({_SEGMENTS})/?",
+    "a folder that holds nothing else, such as /var/hpvolumes, of letters, digits and . - _",
+    "{1}",
+)
+_mount_option = matching(r"[\w.:=-]+", "a mount option such as nfsvers=4.1")
+
+
+class StorageSettings(Section):
+    """Storage."""
+
+    storage_provisioner: Literal["local-path", "nfs", "hostpath"] | None = Field(
+        None, description="The one to install. Unset, see storage.md."
+    )
+    storage_class: DnsName | None = Field(
+        None, description="A class that the cluster already has. Set, nothing is installed."
+    )
+    storage_nfs_export: Annotated[str, BeforeValidator(_export)] | None = Field(
+        None, description="`server:/path`, for `nfs`.", validate_default=True
+    )
+    storage_nfs_options: Many[Annotated[str, BeforeValidator(_mount_option)]] = Field(
+        (), description="Its mount options."
+    )
+    storage_nfs_image: Image = Field(
+        "registry.k8s.io/sig-storage/nfs-subdir-external-provisioner:v4.0.2",
+        description="Its provisioner.",
+    )
+    storage_hostpath_folder: Annotated[str, BeforeValidator(_own_folder)] = Field(
+        "/var/hpvolumes", description="On each node, for `hostpath`."
+    )
+    hostpath_provisioner_version: Version = Field("v0.25.2", description="Its operator.")
+
+    @field_validator("storage_class")
+    @classmethod
+    def _not_both(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name and info.data.get("storage_provisioner"):
+            raise ValueError("expected either a class that exists or storage_provisioner, not both")
+        return name
+
+    @field_validator("storage_nfs_export")
+    @classmethod
+    def _goes_with_nfs(cls, export: str | None, info: ValidationInfo) -> str | None:
+        if "storage_provisioner" in info.data:
+            is_nfs = info.data["storage_provisioner"] == "nfs"
+            if is_nfs != (export is not None):
+                raise ValueError('expected it and storage_provisioner="nfs" together')
+        return export
+
+    @property
+    def volume_class(self) -> str | None:
+        """The class that our volumes name. None leaves it to the cluster's default."""
+        return self.storage_class or CLASS_NAMES.get(self.storage_provisioner or "")
