@@ -9,13 +9,16 @@ from pyinfra_kubevirt.settings import Settings
 @stage("00 Host")
 @replaceable
 def host(settings: Settings) -> None:
-    """Stage 00: every function of the chosen cards is on vfio-pci, now and at each boot."""
+    """Stage 00: every function of the chosen cards is on vfio-pci, now and at each boot.
+
+    For vGPU and DRA, which need the vendor's driver, it only turns the IOMMU on.
+    """
     _fitness.for_binding(name="The host has nothing that we cannot mend")
     _boot.iommu_options(name="The kernel boots with the IOMMU on")
     _boot.binding(name="The initramfs binds the cards")
     _binding.without_reboot(name="Functions with no driver are bound at once")
     _reboot.if_owed(name="No reboot is owed")
-    _binding.confirmed(name="The cards are on vfio-pci")
+    _binding.confirmed(name="The cards are on their driver")
 
 
 run_as_file(__name__, host)

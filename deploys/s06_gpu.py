@@ -8,11 +8,12 @@ from pyinfra_kubevirt.settings import Settings
 def gpu(settings: Settings) -> None:
     """Stage 06: offer the cards to KubeVirt, and prove that a guest receives them."""
     _proof.no_leftovers(name="No earlier proof guest holds a card")
-    verify.host(name="The cards are on vfio-pci", checks=BINDING)
+    verify.host(name="The cards are on their driver", checks=BINDING)
+    _gpu.provided(name="The provider can offer the cards")
     _gpu.permitted(name="KubeVirt permits the cards")
     _gpu.advertised(name="The node offers the cards")
-    _proof.home(name="Proofs have a namespace")
-    _proof.proven(name="A disposable guest sees each card, which stays on vfio-pci")
+    _proof.home(name="Proofs have a namespace, and what a guest needs there")
+    _proof.proven(name="A disposable guest sees each card, and the host gets it back")
 
 
 run_as_file(__name__, gpu)

@@ -11,13 +11,13 @@ from pyinfra_kubevirt.settings import Settings
 def windows_vm(settings: Settings) -> None:
     """Stage 07: copy each guest a disk from its golden volume, and boot it with its cards."""
     vm.configured(name="A guest is configured")
-    verify.host(name="Cards are on vfio-pci, and the guests fit", checks=(*BINDING, guests_fit))
+    verify.host(name="Cards are on their driver, and the guests fit", checks=(*BINDING, guests_fit))
     vm.disks(name="Disks")
     vm.services(name="Services")
     vm.machines(name="Virtual machines")
     vm.resume(name="No guest is left off by an interrupted run")
     vm.running(name="Guests run")
-    verify.host(name="Cards stayed on vfio-pci", checks=BINDING)
+    verify.host(name="Cards stayed on their driver", checks=BINDING)
 
 
 run_as_file(__name__, windows_vm)

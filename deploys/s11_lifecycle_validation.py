@@ -10,9 +10,9 @@ from pyinfra_kubevirt.settings import Settings
 def lifecycle_validation(settings: Settings) -> None:
     """Stage 11: each guest shuts down cleanly, and its cards survive and come back to it."""
     vm.configured(name="A guest is configured")
-    verify.host(name="Cards are on vfio-pci", checks=BINDING)
+    verify.host(name="Cards are on their driver", checks=BINDING)
     guest.cycle(name="Stop and start cycles")
-    verify.host(name="Cards stayed on vfio-pci", checks=BINDING)
+    verify.host(name="Cards stayed on their driver", checks=BINDING)
 
 
 run_as_file(__name__, lifecycle_validation)

@@ -10,9 +10,9 @@ from pyinfra_kubevirt.settings import Settings
 def windows_vm_reimport(settings: Settings) -> None:
     """Stage 14: give a guest a fresh copy of its image. The old disk goes last."""
     vm.configured(name="A guest is configured")
-    verify.host(name="Cards are on vfio-pci", checks=BINDING)
+    verify.host(name="Cards are on their driver", checks=BINDING)
     guest.reimport(name="Rebuild the disk")
-    verify.host(name="Cards stayed on vfio-pci", checks=BINDING)
+    verify.host(name="Cards stayed on their driver", checks=BINDING)
 
 
 run_as_file(__name__, windows_vm_reimport)

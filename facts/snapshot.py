@@ -12,6 +12,7 @@ from pyinfra.api.facts import FactBase
 
 from pyinfra_kubevirt.facts._script import Sections, pairs, script, sections
 from pyinfra_kubevirt.facts._usage import Usage
+from pyinfra_kubevirt.facts.mdev import parse_profiles, parse_types
 from pyinfra_kubevirt.facts.pci import parse_devices
 from pyinfra_kubevirt.facts.residue import parse_residue
 from pyinfra_kubevirt.findings import Refusal
@@ -31,7 +32,7 @@ class HostSnapshot(FactBase[HostState]):
         return HostState()
 
     def command(self) -> str:
-        return script("pci", "residue", "snapshot")
+        return script("pci", "mdev", "residue", "snapshot")
 
     def process(self, output: Iterable[str]) -> HostState:
         seen = sections(output)
@@ -68,6 +69,8 @@ class HostSnapshot(FactBase[HostState]):
             ),
             vfio_is_builtin=bool(seen["builtin"]),
             devices=devices,
+            mdev_types=tuple(each for each in parse_types(seen) if each.parent in devices),
+            vgpu_profiles={at: each for at, each in parse_profiles(seen).items() if at in devices},
             direct_mapped_groups=frozenset(int(p.split("/")[-2]) for p in seen["direct groups"]),
             framebuffers=dict(_framebuffers(seen["framebuffers"])),
             holders=usage.holders(devices),

@@ -7,7 +7,7 @@ from pyinfra_kubevirt.checks import host as checks
 from pyinfra_kubevirt.checks.drivers import RUN_HOST_STAGE
 from pyinfra_kubevirt.checks.iommu import groups_are_isolated, iommu_is_on
 from pyinfra_kubevirt.findings import Finding, Refusal
-from pyinfra_kubevirt.hardware.cards import Card, functions_of
+from pyinfra_kubevirt.hardware.cards import Card
 from pyinfra_kubevirt.hardware.pci import VFIO, PciDevice
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.hostplan import boot
@@ -20,13 +20,13 @@ _PCI = "/sys/bus/pci"
 @step
 def without_reboot(session: Session) -> Steps:
     if not _reboot.reasons(session):
-        yield from bind_driverless(session, functions_of(session.cards))
+        yield from bind_driverless(session, session.functions_to_bind)
 
 
 @step
 def confirmed(session: Session) -> Steps:
     """Read the binding back. What is noted then is no change to the host, so it yields nothing."""
-    state, chosen = session.host_state, functions_of(session.cards)
+    state, chosen = session.host_state, session.functions_to_bind
     session.judge(checks.run(checks.BINDING, state, session.settings))
     if not session.previewing:
         with _files.recording(session) as record:

@@ -7,7 +7,6 @@ from shlex import quote
 from pyinfra_kubevirt.checks.host import MENDED_BY_HOST_STAGE
 from pyinfra_kubevirt.facts.boot import BootSetup, InitramfsBinding
 from pyinfra_kubevirt.findings import Finding, Refusal
-from pyinfra_kubevirt.hardware.cards import functions_of
 from pyinfra_kubevirt.hostplan import boot, grub, paths
 from pyinfra_kubevirt.hostplan.grub import BootEntry
 from pyinfra_kubevirt.hostplan.record import InitramfsEntry
@@ -21,7 +20,7 @@ _NO_REBOOT = "The host was not rebooted, and boots as it did before."
 def obstacles(session: Session) -> Iterator[Finding]:
     """What the steps below would refuse."""
     setup = session.fact(BootSetup)
-    yield from boot.never_bound(session.host_state, functions_of(session.cards))
+    yield from boot.never_bound(session.host_state, session.functions_to_bind)
     if _grub_is_owed(session) and not setup.has_grub:
         options = " ".join(boot.iommu_options(session.host_state))
         yield Finding(
@@ -152,7 +151,7 @@ sync "$staged"
 
 def _note_change(session: Session) -> None:
     with _files.recording(session) as record:
-        boot.note_functions(record, session.host_state, functions_of(session.cards))
+        boot.note_functions(record, session.host_state, session.functions_to_bind)
         record.prepared_in_boot = None
 
 
@@ -176,7 +175,7 @@ def _grub_is_owed(session: Session) -> bool:
 
 
 def _bound_at_boot(session: Session) -> dict[str, str]:
-    chosen = functions_of(session.cards)
+    chosen = session.functions_to_bind
     return boot.bound_at_boot(session.host_state, chosen, _files.read_record(session))
 
 

@@ -9,6 +9,7 @@ from pyinfra_kubevirt.manifests.guest import instance_of
 from pyinfra_kubevirt.objects import Object, Ref
 from pyinfra_kubevirt.operations import _power
 from pyinfra_kubevirt.operations._runtime import cards_of, wait_for_agent
+from pyinfra_kubevirt.providers import provider_of
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.runtime.step import Interrupted
 from pyinfra_kubevirt.settings.guests import Guest
@@ -59,7 +60,8 @@ def _bring_up(session: Session, guest: Guest, vm: Ref) -> tuple[list[str], tuple
     running = time.monotonic()
     addresses = cards_of(session, vmi)
     session.forget()
-    session.judge(holds_its_cards(guest, vmi, addresses, session.host_state))
+    driver = provider_of(session.settings).drivers.during
+    session.judge(holds_its_cards(guest, vmi, addresses, session.host_state, driver))
     # A guest that is still booting ignores its power button.
     if wait_for_agent(session, vmi):
         return addresses, (_seconds(running - started), _seconds(time.monotonic() - running))
@@ -69,10 +71,11 @@ def _bring_up(session: Session, guest: Guest, vm: Ref) -> tuple[list[str], tuple
 
 def _bring_down(session: Session, guest: Guest, vm: Ref, addresses: list[str]) -> str:
     shutdown = _power.stop(session, vm)
+    driver = provider_of(session.settings).drivers.after
     deadline = time.monotonic() + _RESET_SECONDS
     while True:
         session.forget()
-        faults = list(cards_came_back(guest, addresses, session.host_state))
+        faults = list(cards_came_back(guest, addresses, session.host_state, driver))
         if not faults or time.monotonic() > deadline:
             break
         time.sleep(1)

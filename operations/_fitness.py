@@ -11,11 +11,13 @@ from pyinfra_kubevirt.runtime import Session, check
 def for_binding(session: Session) -> None:
     state, settings = session.host_state, session.settings
     _files.read_record(session)
+    # After a change of provider, these may come from a binding of ours that is about to go.
+    ours = {"dra-hands-back", "vendor-driver-missing"} if state.recorded else set()
     # Warnings are preflight's to give: they may no longer hold after the reboot.
     errors = [
         finding
         for finding in checks.run(checks.PREFLIGHT, state, settings)
-        if finding.is_error and finding.code not in checks.MENDED_BY_HOST_STAGE
+        if finding.is_error and finding.code not in checks.MENDED_BY_HOST_STAGE | ours
     ]
     # A reboot would be wasted on a host where stage 02 then stops.
     # Elsewhere there is no stage 02, and only this stage needs a system that we know.

@@ -1,103 +1,130 @@
 """Offers the chosen cards to KubeVirt, and sees the node advertise them."""
 
 import time
+from collections.abc import Callable
 
-from pyinfra_kubevirt.checks.cluster_cards import offered_devices
+from pyinfra_kubevirt.checks.cluster_cards import shortfall, unseen_cards
+from pyinfra_kubevirt.cluster_state import ClusterState
 from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.kube.client import Client
+from pyinfra_kubevirt.kube.survey import survey_guests, survey_offers, with_environments
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_gone, wait_until
-from pyinfra_kubevirt.manifests.kubevirt import permitted_device
-from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
+from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations._cluster import KUBEVIRT, require
 from pyinfra_kubevirt.operations._kubevirt import configure
-from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.providers import View, provider_of
+from pyinfra_kubevirt.providers.choice import models_unknown, obstacles
+from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
 from pyinfra_kubevirt.status import Status, progressing, ready, worst
 
 # The kubelet reports a new resource within ten seconds; a handler that takes longer is stale.
+_REPORT_SECONDS = 10
 _REGISTRATION_SECONDS = 30
+_HOST_CHANGES = ("reboot-pending", "wrong-driver", "no-driver")
 
 
-def resources_of(session: Session) -> list[str]:
-    return sorted({session.settings.resource_name(card.gpu.pci_id) for card in session.cards})
+def view_of(session: Session, survey: Callable[[Client], ClusterState] = survey_offers) -> View:
+    """The host and the cluster as they are now. Refuses where no card could be chosen."""
+    _ = session.cards
+    cluster = ClusterState() if session.is_planned("cluster-absent") else survey(session.cluster)
+    return View.of(cluster, session.host_state, session.settings)
+
+
+def view_with_holders(session: Session) -> View:
+    view = view_of(session, survey_guests)
+    cluster = with_environments(session.cluster, view.cluster, view.node)
+    return View(view.settings, view.host, cluster, view.node)
+
+
+@check
+def provided(session: Session) -> None:
+    """Refuse what no stage mends, such as a missing plugin, before anything is written."""
+    if any(map(session.is_planned, ("cluster-absent", "node-missing", *_HOST_CHANGES))):
+        return
+    provider = provider_of(session.settings)
+    # Whether a vGPU may be deleted depends on who has it.
+    view = view_with_holders(session) if provider.divides_cards else view_of(session)
+    if view.node and view.cluster.node(view.node) is None:
+        raise Refusal.of(
+            "node-missing",
+            f"the cluster has no node named {view.node}",
+            "Set node_name, or run deploys/s02_kubernetes.py.",
+        )
+    session.judge([*obstacles(view), *models_unknown(view)])
+    session.judge([*provider.cluster_findings(view), *unseen_cards(view)])
 
 
 @step
 def permitted(session: Session) -> Steps:
     if not session.is_planned(KUBEVIRT.absent.code):
         require(session, KUBEVIRT)
-    models = sorted({card.gpu.pci_id for card in session.cards})
-    entries = [permitted_device(session.settings, pci_id) for pci_id in models]
-    yield from configure(session, {session.node_name: entries}, mends=("not-permitted",))
+    view = view_of(session)
+    entries = provider_of(session.settings).entries(view)
+    yield from configure(session, {view.owner: entries}, mends=("not-permitted",))
 
 
 @step
 def advertised(session: Session) -> Steps:
-    if any(
-        map(session.is_planned, ("not-permitted", "reboot-pending", "wrong-driver", "no-driver"))
-    ):
+    if any(map(session.is_planned, ("not-permitted", "node-missing", *_HOST_CHANGES))):
         session.plan("not-advertised")
         return
     kubevirt = require(session, KUBEVIRT)
-    client, node = session.cluster, Ref("v1", "Node", session.node_name)
-    timeout = session.settings.wait_timeout
-    expected = {
-        resource: len(offered_devices(session.host_state, kubevirt, resource))
-        for resource in resources_of(session)
-    }
-
-    def counts() -> Status:
-        return _counts(_node(session, node), session.host_state.boot_id, expected)
-
-    if (status := counts()).is_ready:
+    provider, timeout = provider_of(session.settings), session.settings.wait_timeout
+    if (status := _counts(session)).is_ready:
         return
-    if not session.previewing:
+    # Only the host can show that virt-handler has missed something.
+    if provider.is_virt_handler and session.sees_host:
+        if not session.previewing:
+            _wait_for_handler(session, kubevirt)
+            stale_at = time.monotonic() + min(_REGISTRATION_SECONDS, timeout / 3)
+            _wait(session, lambda: ready() if time.monotonic() > stale_at else _counts(session))
+            if (status := _counts(session)).is_ready:
+                return
+        session.plan("not-advertised")
+        yield Change(f"restart the node's virt-handler, as {status.reason}; guests keep running")
+        handlers = _handlers(session, kubevirt)
+        for handler in handlers:
+            session.cluster.delete(handler)
+        wait_gone(session.cluster, handlers, timeout=timeout)
         _wait_for_handler(session, kubevirt)
-        stale_at = time.monotonic() + min(_REGISTRATION_SECONDS, timeout / 3)
-        wait_until(
-            client,
-            lambda: ready() if time.monotonic() > stale_at else counts(),
-            what="the node to offer the cards",
-            timeout=timeout,
-            wake_on=[node],
-        )
-        if (status := counts()).is_ready:
-            return
-    session.plan("not-advertised")
-    yield Change(f"restart the node's virt-handler, as {status.reason}; guests keep running")
-    handlers = _handlers(session, kubevirt)
-    for handler in handlers:
-        client.delete(handler)
-    wait_gone(client, handlers, timeout=timeout)
-    _wait_for_handler(session, kubevirt)
-    wait_until(
-        client,
-        counts,
-        what="the node to offer the cards",
-        timeout=timeout,
-        wake_on=[node],
-        code="not-advertised",
-        remedy="See `kubectl -n kubevirt logs -l kubevirt.io=virt-handler`.",
-    )
+    elif session.previewing:
+        session.plan("not-advertised")
+        session.log(f"The run will wait, as {status.reason}")
+        return
+    _wait(session, lambda: _counts(session))
+    if len(session.node_names) > 1 and session.settings.expected_gpu_count is None:
+        # Nothing says how many are to come, and each kubelet reports in its own time.
+        time.sleep(min(_REPORT_SECONDS, timeout / 30))
 
 
-def _node(session: Session, ref: Ref) -> Object:
-    node = session.cluster.get(ref)
-    if node is None:
-        raise Refusal.of(
-            "node-missing",
-            f"the cluster has no node named {ref.name}",
-            "Set node_name, or run deploys/s02_kubernetes.py.",
-        )
-    return node
-
-
-def _counts(node: Object, boot_id: str, expected: dict[str, int]) -> Status:
-    if (dig(node, "status", "nodeInfo", "bootID") or boot_id) != boot_id:
+def _counts(session: Session) -> Status:
+    provider, view = provider_of(session.settings), view_of(session)
+    reported = dig(view.cluster.node(view.node or ""), "status", "nodeInfo", "bootID")
+    if (reported or view.boot_id) != view.boot_id:
         return progressing("the node's status dates from before the reboot")
-    for resource, count in expected.items():
-        actual = quantity(dig(node, "status", "allocatable", resource, default=0))
-        if actual != count:
-            return progressing(f"the node offers {actual} of {resource} and sysfs predicts {count}")
+    for offer in provider.offers(view):
+        if problem := shortfall(view, offer):
+            if provider.divides_cards:
+                session.forget()  # They are being made meanwhile.
+            return progressing(problem)
     return ready()
+
+
+def _wait(session: Session, probe: Callable[[], Status]) -> None:
+    remedy = provider_of(session.settings).remedy
+    if provider_of(session.settings).is_virt_handler:
+        remedy = "See `kubectl -n kubevirt logs -l kubevirt.io=virt-handler`."
+    if not session.sees_host:
+        remedy = f"Check the id, and that the cards are {provider_of(session.settings).drivers}. {remedy}"
+    wait_until(
+        session.cluster,
+        probe,
+        what="the node to offer the cards",
+        timeout=session.settings.wait_timeout,
+        wake_on=[Ref("v1", "Node", name) for name in session.node_names[:1]],
+        code="not-advertised",
+        remedy=remedy,
+    )
 
 
 def _handlers(session: Session, kubevirt: Object) -> list[Ref]:

@@ -10,7 +10,6 @@ import gevent
 from pyinfra_kubevirt.checks.host import MENDED_BY_HOST_STAGE
 from pyinfra_kubevirt.facts.boot import BootSetup
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
-from pyinfra_kubevirt.hardware.cards import functions_of
 from pyinfra_kubevirt.hostplan import boot, paths
 from pyinfra_kubevirt.hostplan.kubeadm import Progress
 from pyinfra_kubevirt.kube.errors import UNREACHABLE, ApiError
@@ -25,7 +24,8 @@ _BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 
 
 def reasons(session: Session) -> list[str]:
-    return boot.reasons_to_reboot(session.host_state, functions_of(session.cards))
+    state, chosen = session.host_state, session.functions_to_bind
+    return boot.reasons_to_reboot(state, chosen, needs_iommu=bool(session.cards))
 
 
 def warnings(session: Session) -> list[Finding]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 from pyinfra_kubevirt.checks.guest_runtime import (
-    cards_given,
     clock_agrees,
     holds_its_cards,
     no_agent,
@@ -14,11 +13,12 @@ from pyinfra_kubevirt.checks.guest_runtime import (
 from pyinfra_kubevirt.cluster_state import CREATED_BY, devices_asked
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.kube.errors import ApiError
-from pyinfra_kubevirt.kube.survey import pci_environment
+from pyinfra_kubevirt.kube.survey import survey_launcher
 from pyinfra_kubevirt.manifests.guest import instance_of, vm_ref
 from pyinfra_kubevirt.objects import Object, Ref, dig, is_true
 from pyinfra_kubevirt.operations._endpoints import Endpoint, endpoint
 from pyinfra_kubevirt.operations._greeting import greet_ssh, negotiate_rdp
+from pyinfra_kubevirt.providers import provider_of
 from pyinfra_kubevirt.readiness import status_of
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.runtime.tunnel import Tunnel
@@ -39,10 +39,12 @@ def examine_guest(session: Session, guest: Guest) -> Iterator[Finding]:
         )
         return
     addresses = cards_of(session, vmi)
-    faults = list(holds_its_cards(guest, vmi, addresses, session.host_state))
+    driver = provider_of(session.settings).drivers.during
+    faults = list(holds_its_cards(guest, vmi, addresses, session.host_state, driver))
     yield from faults
     if addresses and not faults:
-        session.log(f"Guest {guest.name} runs with {', '.join(addresses)}, on vfio-pci")
+        seen = f"on {driver}" if session.sees_host else "whose driver was not checked"
+        session.log(f"Guest {guest.name} runs with {', '.join(addresses)}, {seen}")
     if not wait_for_agent(session, vmi):
         yield no_agent(guest)
     elif guest.is_windows:
@@ -51,11 +53,14 @@ def examine_guest(session: Session, guest: Guest) -> Iterator[Finding]:
 
 
 def cards_of(session: Session, vmi: Object) -> list[str]:
-    if not devices_asked(vmi["spec"]):
+    if not (asked := dict.fromkeys(devices_asked(vmi["spec"], ["gpus"]))):
         return []
     labels = f"{CREATED_BY}={vmi['metadata']['uid']}"
     pods = session.cluster.list("v1", "Pod", Ref.of(vmi).namespace, labels, "status.phase=Running")
-    return cards_given(vmi, pci_environment(session.cluster, pods[0])) if pods else []
+    if not pods:
+        return []
+    seen = survey_launcher(session.cluster, pods[0])
+    return [address for resource in asked for address in seen.given(pods[0], resource) or ()]
 
 
 def wait_for_agent(session: Session, vmi: Object) -> bool:

@@ -1,30 +1,25 @@
 """The last word of a run: the card, its name, the proof, and where the guests answer."""
 
-from pyinfra_kubevirt import proofs
-from pyinfra_kubevirt.checks.cluster_cards import permitted_cards
+from collections.abc import Iterator
+
 from pyinfra_kubevirt.cluster_state import ClusterState
 from pyinfra_kubevirt.objects import dig
 from pyinfra_kubevirt.operations._endpoints import endpoints
+from pyinfra_kubevirt.providers import Offer, View, provider_of
+from pyinfra_kubevirt.providers.choice import functions_with
+from pyinfra_kubevirt.providers.standing import Standing, permitted_offers, places, standings
 from pyinfra_kubevirt.runtime import Session
 
 
 def summary(session: Session, cluster: ClusterState) -> str:
-    host, node = session.host_state, session.node_name
-    recorded = proofs.read_record(cluster.proof_record(proofs.record_ref(node)))
-    version = dig(cluster.kubevirt, "status", "observedKubeVirtVersion", default="")
-    holders = cluster.card_holders(node)
-    rows = []
-    for gpu, entry in permitted_cards(cluster, host, session.settings):
-        resource, proof = entry["resourceName"], recorded.get(gpu.address)
-        held = f", held by {holders[gpu.address]}" if gpu.address in holders else ""
-        rows.append(("Card", f"{gpu} on {gpu.driver}{held}"))
-        rows.append(("Resource", f"{resource} ({cluster.allocatable(resource, node)} on {node})"))
-        if proof is None:
-            rows.append(("Proof", "none: no proof guest has reported this card"))
-        else:
-            since = proof.outdated_by(gpu.pci_id, host.boot_id, version)
-            seen = f"a guest reported {proof.pci_id} with its BARs assigned, at {proof.time}"
-            rows.append(("Proof", f"outdated, as {since}; {seen}" if since else seen))
+    view = View.of(cluster, session.host_state, session.settings)
+    rows = [
+        row
+        for offer in permitted_offers(view)
+        for here in places(view, offer)
+        for card in standings(here, offer)
+        for row in _card_rows(here, offer, card)
+    ]
     states = {
         vm["metadata"]["name"]: dig(vm, "status", "printableStatus", default="new")
         for vm in cluster.vms
@@ -33,3 +28,21 @@ def summary(session: Session, cluster: ClusterState) -> str:
     for guest, endpoint in endpoints(session).items():
         rows.append(("Guest", f"{guest} ({states.get(guest, 'absent')}): {endpoint}"))
     return "Summary" + "".join(f"\n    {label:<10}{text}" for label, text in rows)
+
+
+def _card_rows(view: View, offer: Offer, card: Standing) -> Iterator[tuple[str, str]]:
+    provider = provider_of(view.settings)
+    if card.device:
+        seen = f"{card.device} on {card.device.driver}"
+    else:
+        address = "" if provider.divides_cards else f"{card.key or 'address not seen'} "
+        seen = f"{address}[{offer.pci_id}], driver not checked"
+    share = f"{offer.mdev_name or 'a vGPU'} of " if provider.divides_cards else ""
+    yield "Card", f"{share}{seen}" + (f", held by {card.holder}" if card.holder else "")
+    for each in (offer, *functions_with(view, offer)):
+        yield "Resource", f"{each.resource} ({provider.advertised(view, each)} on {view.node})"
+    if card.proof is None:
+        yield "Proof", "none: no proof guest has reported this card"
+    else:
+        seen = f"a guest reported {card.proof.pci_id} with its BARs assigned, at {card.proof.time}"
+        yield "Proof", f"outdated, as {card.outdated}; {seen}" if card.outdated else seen

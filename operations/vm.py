@@ -12,12 +12,14 @@ from pyinfra_kubevirt.kube.diff import differences
 from pyinfra_kubevirt.kube.wait import wait_ready
 from pyinfra_kubevirt.manifests import metallb, volumes
 from pyinfra_kubevirt.manifests.access import service, service_ref
+from pyinfra_kubevirt.manifests.common import managed
 from pyinfra_kubevirt.manifests.guest import boot_secrets, instance_of, virtual_machine, vm_ref
 from pyinfra_kubevirt.objects import Object, Ref, condition, dig, is_true
 from pyinfra_kubevirt.operations import _power
 from pyinfra_kubevirt.operations._cluster import CDI, KUBEVIRT, converge, require
 from pyinfra_kubevirt.operations._endpoints import endpoint
 from pyinfra_kubevirt.operations._golden import mismatches
+from pyinfra_kubevirt.operations._gpu import view_of
 from pyinfra_kubevirt.operations._volumes import (
     Holdings,
     bytes_of,
@@ -26,6 +28,8 @@ from pyinfra_kubevirt.operations._volumes import (
     room,
     wait_complete,
 )
+from pyinfra_kubevirt.providers import provider_of
+from pyinfra_kubevirt.providers.choice import guest_request
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
 from pyinfra_kubevirt.settings.guests import Guest
 from pyinfra_kubevirt.status import explained
@@ -83,21 +87,22 @@ def disks(session: Session) -> Steps:
 def machines(session: Session) -> Steps:
     """Define each guest's VirtualMachine. A new one starts; an existing one stays as it is."""
     settings, held = session.settings, Holdings(session)
-    guests = settings.all_guests
+    guests, view = settings.all_guests, view_of(session)
     wanted = [
         virtual_machine(
             settings,
             guest,
             held.disk(guest),
-            _resource_of(session, guest),
+            guest_request(view, guest),
             held.machines.get(guest.name),
         )
         for guest in guests
     ]
     secrets = [secret for guest in guests for secret in boot_secrets(settings, guest)]
+    for_cards = managed(provider_of(settings).objects(view, settings.vm_namespace))
     new = [vm_ref(settings, guest) for guest in guests if guest.name not in held.machines]
     mends = ("guest-absent",) if new else ()
-    for change in converge(session, [*secrets, *wanted], wait=False, mends=mends):
+    for change in converge(session, [*secrets, *for_cards, *wanted], wait=False, mends=mends):
         session.judge(_pending_restarts(session, held, wanted))
         yield change
     for vm in new:
@@ -191,16 +196,3 @@ def _close_node_port(session: Session, ref: Ref) -> Steps:
         yield Change(f"close the node port of {ref}")
         closed = [{key: port[key] for key in port if key != "nodePort"} for port in ports]
         session.cluster.patch(ref, {"spec": {"ports": closed}})
-
-
-def _resource_of(session: Session, guest: Guest) -> str:
-    if not guest.gpus:
-        return ""
-    cards = session.cards
-    if not cards:
-        raise Refusal.of(
-            "too-few-cards",
-            f"guest {guest.name} asks for a card, and none is chosen",
-            "Name one in gpu_pci_addresses, or set the guest's gpus to 0.",
-        )
-    return session.settings.resource_name(cards[0].gpu.pci_id)

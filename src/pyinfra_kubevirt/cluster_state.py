@@ -1,8 +1,10 @@
 """What the cluster showed at one moment. Checks read it; `kube.survey` fills it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from pyinfra_kubevirt import slices
 from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
 
 Objects = tuple[Object, ...]
@@ -19,14 +21,21 @@ def is_live(obj: Object) -> bool:
     return dig(obj, "status", "phase") not in ("Succeeded", "Failed")
 
 
-def devices_asked(spec: Object) -> list[str]:
-    """The resource name of each card in an instance's spec."""
-    devices = dig(spec, "domain", "devices", default={})
-    entries = [*devices.get("gpus", []), *devices.get("hostDevices", [])]
-    return [entry["deviceName"] for entry in entries if "deviceName" in entry]
+def devices_asked(spec: Object, lists: Sequence[str] = ("gpus", "hostDevices")) -> list[str]:
+    """For each card in an instance's spec, its resource name, or the template of its claim."""
+    entries = [each for key in lists for each in dig(spec, "domain", "devices", key, default=[])]
+    templates = slices.templates_of(spec)
+    names = (each.get("deviceName") or templates.get(each.get("claimName")) for each in entries)
+    return list(filter(None, names))
+
+
+def is_template(asked: str) -> bool:
+    return "/" not in asked
 
 
 def devices_held(pod: Object, resource: str) -> int:
+    if is_template(resource):
+        return list(slices.templates_of(pod["spec"]).values()).count(resource)
     containers = dig(pod, "spec", "containers", default=[])
     return sum(
         quantity(dig(each, "resources", "limits", resource, default=0)) for each in containers
@@ -63,6 +72,9 @@ class ClusterState:
     """MetalLB's, both L2 and BGP."""
     speakers: Objects = ()
     proofs: Objects = ()
+    device_classes: Objects = ()
+    resource_slices: Objects = ()
+    resource_claims: Objects = ()
     environments: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """The PCI_RESOURCE variables of each launcher that could be asked, by `full_name`."""
 
@@ -86,13 +98,48 @@ class ClusterState:
         return [guest_of(pod) for pod in launchers for _ in range(devices_held(pod, resource))]
 
     def card_holders(self, node: str) -> dict[str, str]:
-        """The guest that holds each card on the node, by the card's address."""
-        return {
+        """The guest that holds each card on the node, by the card's address or a vGPU's UUID."""
+        return self.claimants(node) | {
             address: guest_of(pod)
             for pod in self.launchers_on(node)
             for value in self.environments.get(full_name(pod), {}).values()
             for address in filter(None, value.split(","))
         }
+
+    def given(self, launcher: Object, resource: str) -> list[str] | None:
+        """The addresses or UUIDs that it has received. None where it could not be asked."""
+        if is_template(resource):
+            templates = slices.templates_of(launcher["spec"])
+            made = dig(launcher, "status", "resourceClaimStatuses", default=[])
+            names = [resource] + [
+                each.get("resourceClaimName")
+                for each in made
+                if templates[each["name"]] == resource
+            ]
+            wanted = {f"{launcher['metadata']['namespace']}/{name}" for name in names}
+            claims = (claim for claim in self.resource_claims if full_name(claim) in wanted)
+            return [d.address for c in claims for d in slices.allocated(c, self.slice_devices)]
+        if (environment := self.environments.get(full_name(launcher))) is None:
+            return None
+        key = environment_key(resource)
+        value = environment.get(key) or environment.get(f"MDEV_{key}", "")
+        return list(filter(None, value.split(",")))
+
+    @cached_property
+    def slice_devices(self) -> list[slices.SliceDevice]:
+        return slices.published(self.resource_slices)
+
+    def claimants(self, node: str) -> dict[str, str]:
+        """The guest or the pod that has a DRA claim on each card of the node, by its address."""
+        guests = {full_name(pod): guest_of(pod) for pod in self.launchers}
+        found = {}
+        for claim in self.resource_claims:
+            user = dig(claim, "status", "reservedFor", default=[claim["metadata"]])[0]
+            name = f"{claim['metadata']['namespace']}/{user['name']}"
+            for device in slices.allocated(claim, self.slice_devices):
+                if device.node == node:
+                    found[device.address] = guests.get(name, name)
+        return found
 
     def waiting_for(self, resource: str) -> list[str]:
         """A guest's name for each unit that it is about to take, on whichever node."""

@@ -24,14 +24,20 @@ class Proof:
     kubevirt_version: str
     time: str
     bars: list[int]
+    route: str = "kubevirt"
+    """The provider, and the ids of the functions that went with the card."""
 
-    def outdated_by(self, pci_id: str, boot_id: str, kubevirt_version: str) -> str | None:
+    def outdated_by(
+        self, pci_id: str, boot_id: str, kubevirt_version: str, route: str = "kubevirt"
+    ) -> str | None:
         if self.pci_id != pci_id:
             return "another card is in the slot"
         if self.boot_id != boot_id:
             return "the host has rebooted"
         if self.kubevirt_version != kubevirt_version:
             return "KubeVirt has changed"
+        if self.route != route:
+            return "gpu_provider or gpu_functions has changed"
         return None
 
 
@@ -41,12 +47,16 @@ class Report:
     bars: Mapping[int, bool]
     """Whether each memory BAR has an address."""
 
-    def findings(self, pci_id: str, expected_bars: Iterable[int]) -> list[Finding]:
-        if pci_id not in self.pci_ids:
-            problem = f"the launcher received the card, but the guest sees no {pci_id}"
+    def findings(
+        self, pci_id: str, expected_bars: Iterable[int], functions: Iterable[str] = ()
+    ) -> list[Finding]:
+        if absent := [each for each in (pci_id, *functions) if each not in self.pci_ids]:
+            problem = f"the launcher received the card, but the guest sees no {absent[0]}"
             remedy = "See `sudo dmesg | grep -i -e vfio -e dmar` on the host."
             return [Finding("guest-without-card", problem, remedy)]
-        missing = sorted(bar for bar in {*expected_bars, *self.bars} if not self.bars.get(bar))
+        # Where the host's BARs are not known, there must still be one.
+        wanted = {*expected_bars, *self.bars} or {0}
+        missing = sorted(bar for bar in wanted if not self.bars.get(bar))
         if missing:
             problem = (
                 f"the guest sees {pci_id}, but BAR {', '.join(map(str, missing))} has no address"

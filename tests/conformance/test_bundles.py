@@ -11,6 +11,7 @@ from pyinfra_kubevirt.kube.diff import differences
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.manifests import addons, kubevirt, metallb, proof
 from pyinfra_kubevirt.manifests.common import namespace
+from pyinfra_kubevirt.providers import Offer, provider_of
 from pyinfra_kubevirt.readiness import status_of
 from pyinfra_kubevirt.settings import Settings
 
@@ -84,7 +85,8 @@ def test_the_proof_guest_fits_the_real_schema_and_the_webhook_rules(
         client, [*yamlio.load_all(crd.read_bytes()), namespace(proofs.NAMESPACE)], timeout=60
     )
     settings = Settings(allow_emulation=allow_emulation)
-    script = proof.guest_script("10de:26b9", range(6), "0123456789ab")
-    wanted = proof.instance(settings, "gpu1.example.com", int(allow_emulation), "a.b/c", script)
+    script = proof.guest_script("10de:26b9", range(6), "0123456789ab", ["10de:10f8"] * 3)
+    cards = provider_of(settings).request(Offer("a.b/c", "10de:26b9"), 1)
+    wanted = proof.instance(settings, "gpu1.example.com", int(allow_emulation), cards, script)
     client.create(wanted)
     assert refusals(wanted, gates=[]) == []

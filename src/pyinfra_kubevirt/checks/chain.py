@@ -13,6 +13,8 @@ from pyinfra_kubevirt.hardware.cards import (
     named,
 )
 from pyinfra_kubevirt.hardware.state import HostState
+from pyinfra_kubevirt.providers import Drivers, provider_of
+from pyinfra_kubevirt.settings import Settings
 
 HOST_LINKS = ("firmware", "IOMMU", "group", "drivers", "persistence", "KVM")
 CLUSTER_LINKS = (
@@ -105,10 +107,14 @@ def diagnose_listing(name: str, state: HostState, addresses: Sequence[str]) -> D
     return Diagnosis(name, links | card_links(state, selection), state, selection.cards)
 
 
-def card_links(state: HostState, selection: Selection) -> dict[str, Link]:
+def card_links(
+    state: HostState, selection: Selection, settings: Settings | None = None
+) -> dict[str, Link]:
+    drivers = provider_of(settings).drivers if settings else Drivers()
+    is_divided = settings is not None and provider_of(settings).divides_cards
     cards = selection.cards
     no_card = "" if cards else "there is no card to check"
-    hides_console = not state.is_root and any(card.gpu.boot_vga for card in cards)
+    hides_console = not state.is_root and any(c.gpu.boot_vga and c.gpu.on_vfio for c in cards)
     return {
         "IOMMU": Link(
             examine(IOMMU, state, cards),
@@ -116,14 +122,16 @@ def card_links(state: HostState, selection: Selection) -> dict[str, Link]:
             unseen="" if state.groups_seen else "there is no listing of the IOMMU groups",
         ),
         "group": Link(
-            examine(GROUP, state, cards),
-            seen="nothing that the host uses shares a group with a card",
+            examine(GROUP, state, cards, settings),
+            seen="each vGPU has a group of its own"
+            if is_divided
+            else "nothing that the host uses shares a group with a card",
             unseen=no_card
             or ("there is no group" if any(card.gpu.group is None for card in cards) else ""),
         ),
         "drivers": Link(
-            (*selection.findings, *examine(DRIVERS, state, cards)),
-            seen="every function is on vfio-pci",
+            (*selection.findings, *examine(DRIVERS, state, cards, settings)),
+            seen=f"every {'function' if drivers == Drivers() else 'card'} is {drivers}",
             unseen="on vfio-pci, but the boot framebuffer needs root" if hides_console else no_card,
         ),
     }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pyinfra_kubevirt.checks import cluster_cards as cards
 from pyinfra_kubevirt.checks import cluster_stack as stack
 from pyinfra_kubevirt.checks import pool
+from pyinfra_kubevirt.checks.cluster_requests import requests_can_be_met
 from pyinfra_kubevirt.cluster_state import ClusterState
 from pyinfra_kubevirt.findings import Finding
 from pyinfra_kubevirt.hardware.state import HostState
@@ -22,7 +23,7 @@ LINKS: dict[str, tuple[ClusterCheck, ...]] = {
         cards.no_guest_waits_for_a_held_card,
         cards.cards_are_proven,
     ),
-    "VM": (cards.requests_can_be_met, stack.launchers_survive),
+    "VM": (requests_can_be_met, stack.launchers_survive),
     "disk": (stack.storage_is_there, stack.volumes_fill),
     "network": (pool.addresses_are_announced,),
 }

@@ -3,58 +3,28 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from pyinfra_kubevirt import proofs
 from pyinfra_kubevirt.cluster_state import (
     ClusterState,
-    devices_asked,
     devices_held,
     environment_key,
-    full_name,
     guest_of,
-    is_live,
+    is_template,
 )
 from pyinfra_kubevirt.findings import Finding, Severity
-from pyinfra_kubevirt.hardware.cards import select
-from pyinfra_kubevirt.hardware.pci import VFIO, PciDevice
+from pyinfra_kubevirt.hardware.pci import VFIO
 from pyinfra_kubevirt.hardware.state import HostState
-from pyinfra_kubevirt.manifests.kubevirt import feature_gates, permitted_devices, selector_of
 from pyinfra_kubevirt.objects import Object, dig
+from pyinfra_kubevirt.permits import entries_by_selector, permitted_devices, selector_of
+from pyinfra_kubevirt.providers import Offer, View, provider_of
+from pyinfra_kubevirt.providers.choice import models_unknown, obstacles
+from pyinfra_kubevirt.providers.standing import permitted_offers, places, standings
 from pyinfra_kubevirt.settings import Settings
 
-RESTART_HANDLER = (
-    "kubectl -n kubevirt delete pod -l kubevirt.io=virt-handler --field-selector spec.nodeName={}"
-)
+_RUN_STAGE = "Run deploys/s06_gpu.py."
 
 
 def node_name(host: HostState, settings: Settings) -> str:
     return settings.node_name or host.hostname.lower()
-
-
-def entries_by_selector(kubevirt: Object | None) -> dict[str, Object]:
-    """As KubeVirt reads the list: of two entries with one selector, the later wins."""
-    return {selector_of(entry): entry for entry in permitted_devices(kubevirt)}
-
-
-def offered_devices(host: HostState, kubevirt: Object | None, resource: str) -> list[PciDevice]:
-    """What virt-handler would offer under this name now: one device for each IOMMU group."""
-    entries = entries_by_selector(kubevirt)
-    by_group = {
-        device.group: device
-        for device in sorted(host.devices.values(), key=lambda device: device.address)
-        if device.driver == VFIO
-        and device.group is not None
-        and dig(entries, device.pci_id, "resourceName") == resource
-    }
-    return list(by_group.values())
-
-
-def permitted_cards(
-    cluster: ClusterState, host: HostState, settings: Settings
-) -> Iterator[tuple[PciDevice, Object]]:
-    entries = entries_by_selector(cluster.kubevirt)
-    for card in select(host, settings).cards:
-        if card.gpu.pci_id in entries:
-            yield card.gpu, entries[card.gpu.pci_id]
 
 
 def cards_are_permitted(
@@ -62,16 +32,30 @@ def cards_are_permitted(
 ) -> Iterator[Finding]:
     if cluster.kubevirt is None:
         return
-    entries = entries_by_selector(cluster.kubevirt)
-    for pci_id in {card.gpu.pci_id for card in select(host, settings).cards}:
-        name = dig(entries, pci_id, "resourceName")
-        if name is None:
-            problem = f"the KubeVirt CR's permittedHostDevices has no entry for {pci_id}"
-        elif settings.gpu_resource_name not in (None, name):
-            problem = f"{pci_id} is permitted as {name}, not as {settings.gpu_resource_name}"
+    view, provider = View.of(cluster, host, settings), provider_of(settings)
+    if not host.is_seen:
+        yield from obstacles(view)
+        for unknown in models_unknown(view):
+            yield Finding(unknown.code, unknown.problem, unknown.remedy, Severity.UNCHECKED)
+    for offer in provider.offers(view):
+        live = provider.permitted(view, offer)
+        # A name that we only derived may give way to the one that the cluster has.
+        is_fixed = offer.resource in (
+            settings.gpu_resource_name,
+            *settings.gpu_resource_names.values(),
+        )
+        if live is None and is_template(offer.resource):
+            problem = f"KubeVirt's gate or our DeviceClass for {provider.name} is missing"
+        elif live is None:
+            problem = f"the KubeVirt CR's permittedHostDevices has no entry for {offer.selector}"
+        elif live.resource != offer.resource and (is_fixed or offer.is_external):
+            problem = f"{offer.selector} is permitted as {live.resource}, not as {offer.resource}"
+        elif offer.is_external and not live.is_external:
+            problem = f"the entry for {offer.selector} lacks externalResourceProvider"
         else:
             continue
-        yield Finding("not-permitted", problem, "Run deploys/s06_gpu.py.")
+        yield Finding("not-permitted", problem, _RUN_STAGE)
+    entries = entries_by_selector(cluster.kubevirt)
     for selector, count in Counter(map(selector_of, permitted_devices(cluster.kubevirt))).items():
         if count > 1:
             yield Finding(
@@ -83,111 +67,107 @@ def cards_are_permitted(
             )
 
 
-def requests_can_be_met(
-    cluster: ClusterState, host: HostState, settings: Settings
-) -> Iterator[Finding]:
-    """No webhook compares the name in a VM with the CR or the nodes."""
-    permitted = dig(cluster.kubevirt, "spec", "configuration", "permittedHostDevices")
-    names = {entry["resourceName"] for entries in (permitted or {}).values() for entry in entries}
-    for guest, spec in _guest_specs(cluster).items():
-        has_gate = "HostDevices" in feature_gates(cluster.kubevirt)
-        if dig(spec, "domain", "devices", "hostDevices") and not has_gate:
-            yield Finding(
-                "gate-missing",
-                f"{guest} uses hostDevices, and the HostDevices feature gate is off",
-                "Run deploys/s04_kubevirt.py, or move the card to the guest's `gpus` list.",
-            )
-        for asked in dict.fromkeys(devices_asked(spec)):
-            if permitted is not None and asked not in names:
-                yield Finding(
-                    "request-not-permitted",
-                    f"{guest} asks for {asked}; permitted: {', '.join(sorted(names)) or 'none'}",
-                    "Make the guest's deviceName equal a permitted resourceName exactly.",
-                )
-            elif not any(cluster.allocatable(asked, n["metadata"]["name"]) for n in cluster.nodes):
-                yield Finding(
-                    "request-not-offered",
-                    f"{guest} asks for {asked}, which no node offers",
-                    "Compare with `kubectl describe node`: upgrading a plugin can rename it.",
-                )
-
-
 def cards_are_advertised(
     cluster: ClusterState, host: HostState, settings: Settings
 ) -> Iterator[Finding]:
-    node = node_name(host, settings)
-    if cluster.node(node) is None:
+    view, provider = View.of(cluster, host, settings), provider_of(settings)
+    if not any(map(cluster.node, view.nodes)):
         return
-    entries = {
-        entry["resourceName"]: entry for _, entry in permitted_cards(cluster, host, settings)
-    }
-    for resource, entry in entries.items():
-        actual = cluster.allocatable(resource, node)
-        expected = len(offered_devices(host, cluster.kubevirt, resource))
-        if entry.get("externalResourceProvider"):
-            if not actual:
+    of_provider = list(provider.cluster_findings(view))
+    yield from of_provider
+    if any(finding.is_error for finding in of_provider):
+        return
+    for offer in filter(None, (provider.permitted(view, each) for each in provider.offers(view))):
+        is_absent = not provider.advertised(view, offer)
+        if offer.is_external and provider.is_virt_handler:
+            if is_absent:
                 yield Finding(
                     "provider-missing",
-                    f"KubeVirt leaves {resource} to an external plugin; none offers it on {node}",
+                    f"KubeVirt leaves {offer.resource} to an external plugin; none offers it on "
+                    + view.place,
                     "Install that plugin, or remove externalResourceProvider from the entry.",
                 )
-        elif not expected and not actual:
+        elif (
+            is_absent and settings.binds_cards and host.is_seen and not provider.units(view, offer)
+        ):
             yield Finding(
                 "not-advertised",
-                f"{node} offers no {resource}: KubeVirt counts only cards on exactly {VFIO}",
+                f"{view.place} offers no {offer.resource}: {provider.name} counts only cards on "
+                f"exactly {VFIO}",
                 "Mend the binding first: run deploys/s00_host.py.",
             )
-        elif actual != expected:
-            yield Finding(
-                "not-advertised",
-                f"{node} offers {actual} of {resource}, and sysfs predicts {expected}",
-                f"Run deploys/s06_gpu.py, or `{RESTART_HANDLER.format(node)}`.",
-            )
+        elif problem := shortfall(view, offer):
+            yield Finding("not-advertised", problem, provider.remedy)
+    yield from unseen_cards(view)
+
+
+def shortfall(view: View, offer: Offer) -> str | None:
+    """How the advertised number differs from the host's; with no host, that there is none."""
+    provider = provider_of(view.settings)
+    actual = provider.advertised(view, offer)
+    said = f"{view.place} offers {actual} of {offer.resource}"
+    if view.host.is_seen and actual != (expected := len(provider.units(view, offer))):
+        return f"{said}, and sysfs predicts {expected}"
+    if not (view.host.is_seen or provider.divides_cards or offer.accompanies):
+        total = sum(provider.advertised(view, each) for each in permitted_offers(view))
+        if view.settings.expected_gpu_count not in (None, total):
+            return f"{said}, and expected_gpu_count is {view.settings.expected_gpu_count}"
+    return None if actual else said
+
+
+def unseen_cards(view: View) -> Iterator[Finding]:
+    provider = provider_of(view.settings)
+    if not view.host.is_seen and provider.offers(view):
+        yield Finding(
+            "cards-unseen",
+            "with no SSH to the nodes these were not checked: that every card is advertised, "
+            f"that each is {provider.drivers}, and that it answers after a guest lets go of it",
+            "Set expected_gpu_count to check the number. For the rest, add the nodes to the "
+            "inventory.",
+            Severity.UNCHECKED,
+        )
 
 
 def launchers_hold_their_cards(
     cluster: ClusterState, host: HostState, settings: Settings
 ) -> Iterator[Finding]:
-    node = node_name(host, settings)
-    gpus = {entry["resourceName"] for _, entry in permitted_cards(cluster, host, settings)}
-    for pod in cluster.launchers_on(node):
-        held = [resource for resource in sorted(gpus) if devices_held(pod, resource)]
-        if not held or dig(pod, "status", "phase") != "Running":
-            continue
-        environment = cluster.environments.get(full_name(pod))
-        if environment is None:
+    view = View.of(cluster, host, settings)
+    resources = sorted({offer.resource for offer in permitted_offers(view)})
+    for pod in (pod for node in view.nodes for pod in cluster.launchers_on(node)):
+        for resource in resources if dig(pod, "status", "phase") == "Running" else ():
+            if not devices_held(pod, resource):
+                continue
+            if (given := cluster.given(pod, resource)) is not None:
+                yield from received_cards(host, pod, resource, given)
+                continue
             yield Finding(
                 "launcher-not-asked",
                 f"the launcher of {guest_of(pod)} could not be asked which card it has",
                 "Check that `kubectl exec` reaches pods on this node.",
                 Severity.UNCHECKED,
             )
-            continue
-        for resource in held:
-            yield from received_cards(
-                host, pod, resource, environment.get(environment_key(resource))
-            )
 
 
 def received_cards(
-    host: HostState, launcher: Object, resource: str, value: str | None
+    host: HostState, launcher: Object, resource: str, given: list[str]
 ) -> Iterator[Finding]:
-    """`value` is the launcher's PCI_RESOURCE variable for the resource."""
-    addresses = [address for address in (value or "").split(",") if address]
-    if len(addresses) < max(1, devices_held(launcher, resource)):
+    wanted = devices_held(launcher, resource) or 1
+    if len(given) < wanted:
+        source = "claims for " if is_template(resource) else f"{environment_key(resource)}="
         yield Finding(
             "launcher-without-card",
-            f"the launcher of {guest_of(launcher)} has {environment_key(resource)}={value or ''}, "
-            f"and should have {devices_held(launcher, resource) or 1} of {resource}",
-            "Let exactly one device plugin own this name, then restart the guest.",
+            f"the launcher of {guest_of(launcher)} has {source}{','.join(given) or '(nothing)'}, "
+            f"and should have {wanted} of {resource}",
+            "Let exactly one provider own this name, then restart the guest.",
         )
-    for address in addresses:
-        device = host.devices.get(address)
+    for address in given if host.is_seen else ():
+        device = host.device_behind(address)
         if device is None or not device.is_gpu:
             yield Finding(
                 "wrong-function",
                 f"{guest_of(launcher)} received {device or address} as {resource}; it is no GPU",
-                "Give each function of a card its own resource name, and restart virt-handler.",
+                "Give each function of a card its own resource name, and restart virt-handler. "
+                "NVIDIA's plugin mixes them up before v1.6.0.",
             )
 
 
@@ -195,15 +175,15 @@ def no_guest_waits_for_a_held_card(
     cluster: ClusterState, host: HostState, settings: Settings
 ) -> Iterator[Finding]:
     """Allocatable is a total: it does not fall when a guest takes a card."""
-    nodes = [node["metadata"]["name"] for node in cluster.nodes]
-    for resource in {e["resourceName"] for _, e in permitted_cards(cluster, host, settings)}:
-        holders = [guest for node in nodes for guest in cluster.holders(resource, node)]
-        total = sum(cluster.allocatable(resource, node) for node in nodes)
-        if holders and len(holders) >= total and (waiting := cluster.waiting_for(resource)):
+    provider, everywhere = provider_of(settings), View(settings, host, cluster)
+    for offer in permitted_offers(View.of(cluster, host, settings)):
+        holders = provider.holders(everywhere, offer)
+        is_full = holders and len(holders) >= provider.advertised(everywhere, offer)
+        if is_full and (waiting := cluster.waiting_for(offer.resource)):
             yield Finding(
                 "cards-all-held",
-                f"{', '.join(dict.fromkeys(waiting))} waits for {resource}; its cards are held by "
-                + ", ".join(dict.fromkeys(holders)),
+                f"{', '.join(dict.fromkeys(waiting))} waits for {offer.resource}; its cards are "
+                f"held by {', '.join(dict.fromkeys(holders))}",
                 "Stop a guest that holds one: `virtctl stop -n NAMESPACE NAME`.",
                 Severity.WARNING,
             )
@@ -212,28 +192,19 @@ def no_guest_waits_for_a_held_card(
 def cards_are_proven(
     cluster: ClusterState, host: HostState, settings: Settings
 ) -> Iterator[Finding]:
-    node = node_name(host, settings)
-    recorded = proofs.read_record(cluster.proof_record(proofs.record_ref(node)))
-    version = dig(cluster.kubevirt, "status", "observedKubeVirtVersion", default="")
-    holders = cluster.card_holders(node)
-    for gpu, entry in permitted_cards(cluster, host, settings):
-        proof = recorded.get(gpu.address)
-        if gpu not in offered_devices(host, cluster.kubevirt, entry["resourceName"]):
-            continue
-        if proof is None:
-            problem = f"no proof guest has reported {gpu.address}"
-        elif why := proof.outdated_by(gpu.pci_id, host.boot_id, version):
-            problem = f"{gpu.address} was proven at {proof.time}, and since then {why}"
-        else:
-            continue
-        is_taken = gpu.address in holders or cluster.waiting_for(entry["resourceName"])
-        if is_taken or proof:
-            remedy = "Run deploys/s06_gpu.py when the card is free."
-            yield Finding("proof-postponed", problem, remedy, Severity.UNCHECKED)
-        else:
-            yield Finding("proof-missing", problem, "Run deploys/s06_gpu.py.", Severity.UNCHECKED)
-
-
-def _guest_specs(cluster: ClusterState) -> dict[str, Object]:
-    specs = {full_name(vmi): vmi["spec"] for vmi in cluster.vmis if is_live(vmi)}
-    return specs | {full_name(vm): dig(vm, "spec", "template", "spec") for vm in cluster.vms}
+    view = View.of(cluster, host, settings)
+    for offer in permitted_offers(view):
+        for here in places(view, offer):
+            for each in (each for each in standings(here, offer) if not each.is_proven):
+                card = each.key or f"a {offer.pci_id}"
+                card += "" if host.is_seen else f" on {here.node}"
+                problem = f"no proof guest has reported {card}"
+                if each.proof:
+                    problem = (
+                        f"{card} was proven at {each.proof.time}, and since then {each.outdated}"
+                    )
+                if each.holder or each.proof or cluster.waiting_for(offer.resource):
+                    remedy = "Run deploys/s06_gpu.py when the card is free."
+                    yield Finding("proof-postponed", problem, remedy, Severity.UNCHECKED)
+                else:
+                    yield Finding("proof-missing", problem, _RUN_STAGE, Severity.UNCHECKED)

@@ -1,27 +1,23 @@
 """Whether a running guest has its cards and the right time, and whether a card came back."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from pyinfra_kubevirt.cluster_state import devices_asked, environment_key
+from pyinfra_kubevirt.cluster_state import devices_asked
 from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.hardware.pci import VFIO
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.objects import Object, dig
+from pyinfra_kubevirt.providers.interface import is_on
 from pyinfra_kubevirt.settings.guest_values import iana_zone
 from pyinfra_kubevirt.settings.guests import Guest
 
 
-def cards_given(vmi: Object, environment: Mapping[str, str]) -> list[str]:
-    """The host addresses that the kubelet gave the launcher."""
-    keys = dict.fromkeys(map(environment_key, devices_asked(vmi["spec"])))
-    return [address for key in keys for address in environment.get(key, "").split(",") if address]
-
-
 def holds_its_cards(
-    guest: Guest, vmi: Object, addresses: list[str], host: HostState
+    guest: Guest, vmi: Object, addresses: list[str], host: HostState, driver: str = VFIO
 ) -> Iterator[Finding]:
-    asked = len(devices_asked(vmi["spec"]))
+    asked = len(devices_asked(vmi["spec"], ["gpus"]))
     if len(addresses) != guest.gpus:
         yield Finding(
             "guest-without-card",
@@ -29,22 +25,43 @@ def holds_its_cards(
             f"and its launcher holds {len(addresses)}",
             "Run stages 06 and 07, then restart the guest.",
         )
-    for address in addresses:
-        device = host.devices.get(address)
-        if device is None or not device.on_vfio:
+    yield from driver_during(f"guest {guest.name}", addresses, host, driver)
+
+
+def driver_during(
+    who: str, addresses: Iterable[str], host: HostState, driver: str
+) -> Iterator[Finding]:
+    for address in addresses if host.is_seen else ():
+        device = host.device_behind(address)
+        if device is None or not is_on(device, driver):
             place = f"on {device.driver or 'no driver'}" if device else "not on the host's bus"
             yield Finding(
                 "guest-card-unbound",
-                f"{address}, the card of guest {guest.name}, is {place}",
+                f"{address}, the card of {who}, is {place}; it should be on {driver}",
                 "Stop the guest, then run stage 00.",
             )
 
 
-def cards_came_back(guest: Guest, addresses: Iterable[str], host: HostState) -> Iterator[Finding]:
+def driver_after(
+    who: str, addresses: Iterable[str], host: HostState, driver: str
+) -> Iterator[Finding]:
+    for device in filter(None, map(host.device_behind, addresses)):
+        if not is_on(device, driver):
+            yield Finding(
+                "driver-not-restored",
+                f"{who} is off, and {device} is on {device.driver or 'no driver'}, not {driver}",
+                "See `sudo dmesg | tail` on the host, and the log of the provider's pod there.",
+            )
+
+
+def cards_came_back(
+    guest: Guest, addresses: Sequence[str], host: HostState, driver: str = VFIO
+) -> Iterator[Finding]:
     """After a stop. VFIO resets a card when its last user lets go."""
-    for address in addresses:
-        device = host.devices.get(address)
-        if holders := host.holders.get(address):
+    for address in addresses if host.is_seen else ():
+        device = host.device_behind(address)
+        # Back on its own driver, a card is the host's to open.
+        if driver == VFIO and (holders := host.holders.get(address)):
             yield Finding(
                 "card-not-released",
                 f"guest {guest.name} is off, but {address} is held by {holders[0]}",
@@ -57,6 +74,7 @@ def cards_came_back(guest: Guest, addresses: Iterable[str], host: HostState) -> 
                 "Power the host off and on. Then try another reset_method, the vendor-reset "
                 "module, or newer card firmware.",
             )
+    yield from driver_after(f"guest {guest.name}", addresses, host, driver)
 
 
 def clock_agrees(guest: Guest, vmi: Object, reported: str, now: datetime) -> Iterator[Finding]:

@@ -36,7 +36,7 @@ def on_chosen_cards(*checks: CardCheck) -> HostCheck:
     def run(state: HostState, settings: Settings) -> Iterator[Finding]:
         selection = select(state, settings)
         yield from selection.findings
-        yield from examine(checks, state, selection.cards)
+        yield from examine(checks, state, selection.cards, settings)
 
     return run
 

@@ -14,14 +14,15 @@ from pyinfra_kubevirt.checks.chain import (
     unseen,
 )
 from pyinfra_kubevirt.checks.cluster import LINKS
-from pyinfra_kubevirt.checks.cluster_cards import node_name, permitted_cards
+from pyinfra_kubevirt.checks.cluster_cards import node_name
 from pyinfra_kubevirt.checks.guests import GUESTS
 from pyinfra_kubevirt.cluster_state import ClusterState
 from pyinfra_kubevirt.findings import Severity
 from pyinfra_kubevirt.hardware.cards import Card, Selection, candidates, functions_of, select
-from pyinfra_kubevirt.hardware.pci import VFIO
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.objects import dig
+from pyinfra_kubevirt.providers import View, provider_of
+from pyinfra_kubevirt.providers.standing import permitted_offers, places, standings
 from pyinfra_kubevirt.settings import Settings
 
 
@@ -60,7 +61,7 @@ def _with_cards_to_examine(state: HostState, settings: Settings) -> Settings:
     if all(finding.code != "gpu-not-chosen" for finding in select(state, settings).findings):
         return settings
     gpus = candidates(state, settings.gpu_pci_id)
-    gpus = [gpu for gpu in gpus if gpu.on_vfio] or gpus
+    gpus = [gpu for gpu in gpus if gpu.on_vfio and settings.binds_cards] or gpus
     return settings.model_copy(update={"gpu_pci_addresses": tuple(gpu.address for gpu in gpus)})
 
 
@@ -72,26 +73,27 @@ def _host_links(state: HostState, settings: Settings, selection: Selection) -> d
             seen=f"offers an IOMMU ({tables})" if tables else "offers an IOMMU",
             unseen="" if tables or state.iommu_is_on else "its ACPI tables cannot be read",
         ),
-        **card_links(state, selection),
-        "persistence": _persistence(state, selection.cards),
+        **card_links(state, selection, settings),
+        "persistence": _persistence(state, selection.cards, settings),
         "KVM": Link(tuple(machine.kvm_is_available(state, settings)), seen="/dev/kvm is there"),
     }
 
 
 def _cluster_links(cluster: ClusterState, state: HostState, settings: Settings) -> dict[str, Link]:
     node = node_name(state, settings)
-    permitted = list(permitted_cards(cluster, state, settings))
-    names = sorted({entry["resourceName"] for _, entry in permitted})
-    offered = [f"{cluster.allocatable(name, node)} of {name}" for name in names]
-    holders = sorted({guest for name in names for guest in cluster.holders(name, node)})
+    view, provider = View.of(cluster, state, settings), provider_of(settings)
+    offers = permitted_offers(view)
+    names = [offer.resource for offer in offers]
+    offered = [f"{provider.advertised(view, offer)} of {offer.resource}" for offer in offers]
+    holders = sorted({guest for offer in offers for guest in provider.holders(view, offer)})
     running = sum(dig(vmi, "status", "phase") == "Running" for vmi in cluster.vmis)
     version = dig(cluster.kubevirt, "status", "observedKubeVirtVersion", default="it")
     no_kubevirt = "" if cluster.kubevirt else "there is no KubeVirt"
     no_card = no_kubevirt or ("" if names else "no card is permitted")
     no_node = "" if cluster.node(node) else "the node was not found"
     no_pool = "" if cluster.pools else "no address pool; stage 10 connects to a guest"
-    # The proof is checked only for cards that KubeVirt's own plugin offers.
-    is_provable = all(gpu.driver == VFIO and gpu.group is not None for gpu, _ in permitted)
+    # The proof is checked only for the cards that are on offer.
+    is_provable = all(any(standings(at, each) for at in places(view, each)) for each in offers)
     no_proof = "" if holders or is_provable else "no guest holds a card, and none was proven"
     described = {
         "cluster": (f"node {node} is ready", ""),
@@ -115,8 +117,10 @@ def _cluster_links(cluster: ClusterState, state: HostState, settings: Settings) 
     }
 
 
-def _persistence(state: HostState, cards: Sequence[Card]) -> Link:
-    findings = examine(PERSISTENCE, state, cards)
+def _persistence(state: HostState, cards: Sequence[Card], settings: Settings) -> Link:
+    findings = examine(PERSISTENCE, state, cards, settings)
+    if not settings.binds_cards:
+        return Link(findings, seen="the cards need no binding at boot")
     if not cards or not all(function.on_vfio for function in functions_of(cards).values()):
         return Link(findings, unseen="there is no binding to keep yet")
     if not state.is_root:

@@ -55,7 +55,7 @@ def select(state: HostState, settings: "Settings") -> Selection:
     if settings.gpu_pci_addresses:
         chosen = named(state, settings.gpu_pci_addresses, extras)
     else:
-        chosen = _only_gpu(state, pci_id, extras)
+        chosen = _only_gpu(state, pci_id, extras, settings.binds_cards)
     if not chosen.cards:
         return chosen
     mismatches = _mismatches(chosen.cards, pci_id, settings.expected_gpu_count)
@@ -130,14 +130,16 @@ def _arc_audio(state: HostState, gpu: PciDevice) -> Iterator[PciDevice]:
         yield audio
 
 
-def _only_gpu(state: HostState, pci_id: str | None, extras: Sequence[str]) -> Selection:
+def _only_gpu(
+    state: HostState, pci_id: str | None, extras: Sequence[str], is_taken: bool
+) -> Selection:
     cards = [card_of(state, gpu, extras) for gpu in candidates(state, pci_id)]
     if not cards:
         problem = f"no GPU has the id {pci_id}" if pci_id else "no GPU was found"
         return Selection(findings=(gpu_missing(state, problem),))
     if len(cards) > 1:
         problem = f"the host has {len(cards)} GPUs, and the settings do not say which to take"
-    elif host_claims(state, cards[0]):
+    elif is_taken and host_claims(state, cards[0]):
         problem = "the host is using the GPU, so it is not taken unless you name it"
     else:
         return Selection(tuple(cards))

@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network
 
+from pyinfra_kubevirt.hardware.mdev import MdevType
 from pyinfra_kubevirt.hardware.pci import PciDevice
 
 
@@ -100,6 +101,8 @@ class HostState:
     vfio_is_builtin: bool = False
 
     devices: Mapping[str, PciDevice] = field(default_factory=dict)
+    mdev_types: tuple[MdevType, ...] = ()
+    vgpu_profiles: Mapping[str, int] = field(default_factory=dict)
     groups_seen: bool = True
     # Members that a group listing names and the device listing leaves out, by group.
     unlisted_members: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
@@ -151,6 +154,11 @@ class HostState:
                 own = (a.ip for a in self.interface_addresses if a.interface == route.interface)
                 return route.source or next(own, None)
         return None
+
+    def device_behind(self, unit: str) -> PciDevice | None:
+        """The function at an address, or the parent of the mediated device with this UUID."""
+        parents = (each.parent for each in self.mdev_types if unit in each.instances)
+        return self.devices.get(next(parents, unit))
 
     def group_of(self, device: PciDevice) -> list[PciDevice]:
         return [] if device.group is None else self.groups[device.group]

@@ -111,9 +111,9 @@ def boots_with_iommu(state: HostState, options: tuple[str, ...]) -> bool:
     return is_on_unasked or is_asked or not iommu_options(state)
 
 
-def reasons_to_reboot(state: HostState, chosen: Functions) -> list[str]:
+def reasons_to_reboot(state: HostState, chosen: Functions, needs_iommu: bool = False) -> list[str]:
     """Only a function with no driver is bound live: unbinding a GPU can hang the kernel."""
-    reasons = ["the IOMMU is off"] if chosen and not state.iommu_is_on else []
+    reasons = ["the IOMMU is off"] if (chosen or needs_iommu) and not state.iommu_is_on else []
     taken = (function for function in chosen.values() if function.driver and not function.on_vfio)
     return reasons + [f"{function.address} is on {function.driver}" for function in taken]
 

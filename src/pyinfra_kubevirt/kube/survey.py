@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pyinfra_kubevirt import proofs
+from pyinfra_kubevirt import proofs, slices
 from pyinfra_kubevirt.cluster_state import ClusterState, devices_held, full_name
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.errors import ApiError
@@ -24,9 +24,18 @@ _STACK = (
 
 # The field of ClusterState, then the arguments of Client.list.
 _Source = tuple[str, str, str, str | None, str]
-_GUESTS: list[_Source] = [
+_OFFERS: list[_Source] = [
     ("nodes", "v1", "Node", None, ""),
     ("kubevirt", "kubevirt.io/v1", "KubeVirt", None, ""),
+]
+_CLAIMS: list[_Source] = [
+    ("device_classes", slices.API, "DeviceClass", None, ""),
+    ("resource_slices", slices.API, "ResourceSlice", None, ""),
+    ("resource_claims", slices.API, "ResourceClaim", None, ""),
+]
+_GUESTS: list[_Source] = [
+    *_OFFERS,
+    *_CLAIMS,
     ("vms", "kubevirt.io/v1", "VirtualMachine", None, ""),
     ("vmis", "kubevirt.io/v1", "VirtualMachineInstance", None, ""),
     ("launchers", "v1", "Pod", None, "kubevirt.io=virt-launcher"),
@@ -66,6 +75,18 @@ def survey(client: Client, node: str | None = None) -> ClusterState:
 def survey_guests(client: Client) -> ClusterState:
     """Only what tells who holds or wants a card."""
     return _read(client, _GUESTS)
+
+
+def survey_offers(client: Client) -> ClusterState:
+    """Only what tells which devices are permitted and advertised."""
+    return _read(client, _OFFERS + _CLAIMS)
+
+
+def survey_launcher(client: Client, launcher: Object) -> ClusterState:
+    """Only what tells which devices this launcher has."""
+    if launcher["spec"].get("resourceClaims"):
+        return _read(client, _CLAIMS)
+    return ClusterState(environments={full_name(launcher): pci_environment(client, launcher)})
 
 
 def with_environments(client: Client, state: ClusterState, node: str | None) -> ClusterState:

@@ -1,7 +1,7 @@
 """What our own objects share."""
 
 from pyinfra_kubevirt.findings import Refusal
-from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 
 MANAGED = {"app.kubernetes.io/managed-by": "pyinfra-kubevirt"}
 HOSTNAME = "kubernetes.io/hostname"
@@ -9,6 +9,10 @@ HOSTNAME = "kubernetes.io/hostname"
 
 def is_ours(obj: Object) -> bool:
     return bool(MANAGED.items() <= dig(obj, "metadata", "labels", default={}).items())
+
+
+def managed(objects: list[Object]) -> list[Object]:
+    return [merged(obj, {"metadata": {"labels": MANAGED}}) for obj in objects]
 
 
 def namespace(name: str) -> Object:

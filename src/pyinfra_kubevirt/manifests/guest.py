@@ -6,7 +6,7 @@ from uuid import NAMESPACE_URL, uuid5
 from pyinfra_kubevirt.manifests.common import MANAGED
 from pyinfra_kubevirt.manifests.secrets import secret
 from pyinfra_kubevirt.manifests.volumes import cd_name
-from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
+from pyinfra_kubevirt.objects import Object, Ref, dig, merged, quantity
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.guests import Guest
 
@@ -49,9 +49,12 @@ def boot_secrets(settings: Settings, guest: Guest) -> list[Object]:
 
 
 def virtual_machine(
-    settings: Settings, guest: Guest, disk: str, resource: str, live: Object | None = None
+    settings: Settings, guest: Guest, disk: str, cards: Object, live: Object | None = None
 ) -> Object:
-    """Whether it runs is the user's business once it exists, so that is taken from `live`."""
+    """Whether it runs is the user's business once it exists, so that is taken from `live`.
+
+    `cards` is the part of the instance's spec that asks for them, as the provider words it.
+    """
     # Back after a crash or a host reboot, but not after a stop or a shutdown from within.
     power = {"runStrategy": "RerunOnFailure"}
     if live is not None:
@@ -66,8 +69,6 @@ def virtual_machine(
         "masquerade": {},
     }
     devices: Object = {"disks": [drive for drive, _ in drives], "interfaces": [interface]}
-    if guest.gpus:
-        devices["gpus"] = [{"name": f"gpu{n}", "deviceName": resource} for n in range(guest.gpus)]
     if guest.is_windows:
         devices["inputs"] = [{"name": "tablet", "type": "tablet", "bus": "usb"}]
         if guest.firmware == "efi":
@@ -85,21 +86,16 @@ def virtual_machine(
         "clock": _clock(guest),
         "devices": devices,
     }
+    spec = {
+        "evictionStrategy": "None",
+        "terminationGracePeriodSeconds": guest.shutdown_grace,
+        "domain": domain,
+        "networks": [{"name": "default", "pod": {}}],
+        "volumes": [volume for _, volume in drives],
+    }
+    template = {"metadata": {"labels": {GUEST_LABEL: guest.name}}, "spec": merged(spec, cards)}
     return vm_ref(settings, guest).stub(
-        metadata={"labels": MANAGED},
-        spec={
-            **power,
-            "template": {
-                "metadata": {"labels": {GUEST_LABEL: guest.name}},
-                "spec": {
-                    "evictionStrategy": "None",
-                    "terminationGracePeriodSeconds": guest.shutdown_grace,
-                    "domain": domain,
-                    "networks": [{"name": "default", "pod": {}}],
-                    "volumes": [volume for _, volume in drives],
-                },
-            },
-        },
+        metadata={"labels": MANAGED}, spec={**power, "template": template}
     )
 
 

@@ -4,20 +4,24 @@ from collections.abc import Iterable
 from importlib.resources import files
 
 from pyinfra_kubevirt.manifests.common import MANAGED, on_node
-from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.objects import Object, Ref, merged
 from pyinfra_kubevirt.proofs import NAMESPACE, NODE_LABEL, short_name
 from pyinfra_kubevirt.settings import Settings
 
 
-def guest_script(pci_id: str, bars: Iterable[int], nonce: str) -> str:
+def guest_script(
+    pci_id: str, bars: Iterable[int], nonce: str, functions: Iterable[str] = ()
+) -> str:
     """`bars` are the memory BARs that the host sees: a guest may hide one it cannot place."""
     body = files(__package__).joinpath("proof.sh").read_text()
     code = [line for line in body.splitlines() if not line.lstrip().startswith("#")]
     given = f"id={pci_id} bars='{' '.join(map(str, bars))}' nonce={nonce}"
+    given += f" functions='{' '.join(functions)}'"
     return "\n".join(["#!/bin/sh", given, *code, ""])
 
 
-def instance(settings: Settings, node: str, number: int, resource: str, script: str) -> Object:
+def instance(settings: Settings, node: str, number: int, cards: Object, script: str) -> Object:
+    """`cards` is the part of its spec that asks for a card, as the provider words it."""
     image = settings.gpu_proof_image
     image = image or f"quay.io/kubevirt/cirros-container-disk-demo:{settings.kubevirt_version}"
     disks = [{"name": name, "disk": {"bus": "virtio"}} for name in ("system", "script")]
@@ -25,7 +29,6 @@ def instance(settings: Settings, node: str, number: int, resource: str, script: 
         "memory": {"guest": "512Mi"},
         "firmware": {"bootloader": {"efi": {"secureBoot": False}}},
         "devices": {
-            "gpus": [{"name": "gpu", "deviceName": resource}],
             "disks": disks,
             "logSerialConsole": True,
             "autoattachGraphicsDevice": False,
@@ -36,7 +39,7 @@ def instance(settings: Settings, node: str, number: int, resource: str, script: 
         # EFI sizes its window for large BARs from the CPU's real address width.
         domain["cpu"] = {"model": "host-passthrough"}
     name = f"proof-{short_name(node)}-{number}"
-    return Ref("kubevirt.io/v1", "VirtualMachineInstance", name, NAMESPACE).stub(
+    bare = Ref("kubevirt.io/v1", "VirtualMachineInstance", name, NAMESPACE).stub(
         metadata={"labels": {**MANAGED, NODE_LABEL: short_name(node)}},
         spec={
             "affinity": on_node(node),
@@ -50,3 +53,4 @@ def instance(settings: Settings, node: str, number: int, resource: str, script: 
             ],
         },
     )
+    return merged(bare, {"spec": cards})

@@ -1,4 +1,4 @@
-# Runs in the proof guest, with $id, $bars and $nonce set. Plain sh: CirrOS has only busybox.
+# Runs in the proof guest, with $id, $bars, $functions and $nonce set. Plain sh: CirrOS has only busybox.
 # It says what the kernel shows; the controller passes the verdict.
 say() { echo "GPU-PROOF $nonce $*"; }
 
@@ -26,6 +26,9 @@ report() {
             say card "${folder##*/}" "${vendor#0x}:${device#0x}"
             report_bars "$folder"
         fi
+        case " $functions " in *" ${vendor#0x}:${device#0x} "*)
+            say card "${folder##*/}" "${vendor#0x}:${device#0x}"
+        esac
     done
     say end
 }

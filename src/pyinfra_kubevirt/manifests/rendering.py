@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.manifests import foundation, kubevirt, metallb, minio, volumes
 from pyinfra_kubevirt.manifests.access import service
 from pyinfra_kubevirt.manifests.cdi import cdi
-from pyinfra_kubevirt.manifests.common import namespace
+from pyinfra_kubevirt.manifests.common import managed, namespace
 from pyinfra_kubevirt.manifests.guest import boot_secrets, virtual_machine
 from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.providers import View, provider_of
+from pyinfra_kubevirt.providers.choice import guest_request, models_unknown, obstacles
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.guests import Guest
 
@@ -23,18 +27,15 @@ def own_objects(hosts: Mapping[str, Settings]) -> list[Object]:
     resource = None
     found: dict[Ref, Object] = {}
     for name, settings in hosts.items():
-        if settings.gpu_pci_id is None:
-            raise Refusal.of(
-                "gpu-id-needed",
-                f"render contacts no host, so it cannot know which card {name} has",
-                "Set expected_gpu_pci_id to what `lspci -nn` shows, such as 10de:26b9.",
-            )
-        devices = [kubevirt.permitted_device(settings, settings.gpu_pci_id)]
-        resource = kubevirt.custom_resource(
-            settings, resource, {settings.node_name or name: devices}
-        )
+        view = View(settings, HostState(is_seen=False), node=settings.node_name or name)
+        if name == "@local" and not settings.builds_cluster:
+            view = replace(view, node=settings.node_name)
+        if faults := [*models_unknown(view), *obstacles(view)]:
+            raise Refusal(*faults)
+        entries = provider_of(settings).entries(view)
+        resource = kubevirt.custom_resource(settings, resource, {view.owner: entries})
         found[kubevirt.REF] = resource
-        for obj in _of_host(settings, settings.resource_name(settings.gpu_pci_id)):
+        for obj in _of_host(view):
             if found.setdefault(Ref.of(obj), obj) != obj:
                 raise Refusal.of(
                     "hosts-disagree",
@@ -44,23 +45,26 @@ def own_objects(hosts: Mapping[str, Settings]) -> list[Object]:
     return [*foundation.machine_configs(hosts), *found.values()]
 
 
-def _of_host(settings: Settings, resource: str) -> Iterator[Object]:
+def _of_host(view: View) -> Iterator[Object]:
+    settings = view.settings
+    for_cards = managed(provider_of(settings).objects(view, settings.vm_namespace))
     yield from foundation.storage(settings)
     yield cdi()
     if settings.metallb_addresses:
         yield from metallb.pool(settings)
-    if settings.has_guests:
+    if settings.has_guests or for_cards:
         yield namespace(settings.vm_namespace)
+    yield from for_cards
     if settings.uses_minio:
         unknown = minio.Credentials("", "")
         yield from minio.object_store(
             settings.minio_image, unknown, settings.vm_namespace, settings.volume_class
         )
     for guest in settings.all_guests:
-        yield from _of_guest(settings, guest, resource)
+        yield from _of_guest(settings, guest, guest_request(view, guest))
 
 
-def _of_guest(settings: Settings, guest: Guest, resource: str) -> Iterator[Object]:
+def _of_guest(settings: Settings, guest: Guest, cards: Object) -> Iterator[Object]:
     ref = volumes.volume_ref(settings.vm_namespace, volumes.golden_name(guest))
     disk = volumes.volume_ref(settings.vm_namespace, volumes.disk_name(guest))
     source = volumes.direct_source(guest)
@@ -72,5 +76,5 @@ def _of_guest(settings: Settings, guest: Guest, resource: str) -> Iterator[Objec
     for volume in (golden, *volumes.guest_volumes(guest, disk, golden, settings.node_name)):
         yield volumes.in_class(volume, settings.volume_class)
     yield from boot_secrets(settings, guest)
-    yield virtual_machine(settings, guest, disk.name, resource)
+    yield virtual_machine(settings, guest, disk.name, cards)
     yield service(settings, guest)

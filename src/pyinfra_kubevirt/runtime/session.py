@@ -13,7 +13,8 @@ from pyinfra.api.host import Host
 
 from pyinfra_kubevirt.facts.snapshot import HostSnapshot
 from pyinfra_kubevirt.findings import Finding, Refusal
-from pyinfra_kubevirt.hardware.cards import Card, select
+from pyinfra_kubevirt.hardware.cards import Card, functions_of, select
+from pyinfra_kubevirt.hardware.pci import PciDevice
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.runtime.access import connect, direct, sees_host
@@ -182,6 +183,11 @@ class Session:
         selection = select(self.host_state, self.settings)
         self.judge(finding for finding in selection.findings if finding.is_error)
         return selection.cards
+
+    @property
+    def functions_to_bind(self) -> dict[str, PciDevice]:
+        """What stage 00 gives to vfio-pci: nothing, where the provider needs the host's driver."""
+        return functions_of(self.cards) if self.settings.binds_cards else {}
 
     @property
     def cluster(self) -> Client:

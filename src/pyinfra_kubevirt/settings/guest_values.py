@@ -127,6 +127,10 @@ DiskSize = Annotated[
     Size | None, Field(description="Unset, the image's virtual size, or 64Gi for an install CD.")
 ]
 Gpus = Annotated[Count, Field(description="Cards to pass through.")]
+GpuModel = Annotated[
+    Annotated[str, BeforeValidator(matching(r"\w[\w :.-]*", "a card's id or a vGPU type"))] | None,
+    Field(description="Which, by id or vGPU type, where the host offers more than one kind."),
+]
 Firmware = Annotated[Literal["efi", "bios"], Field(description="Must match the image.")]
 SecureBoot = Annotated[bool | None, Field(description="Unset, on for Windows with EFI.")]
 Virtio = Annotated[

@@ -55,6 +55,7 @@ class Guest(Section):
     memory: values.Memory = _MEMORY
     disk_size: values.DiskSize = None
     gpus: values.Gpus = 1
+    gpu_model: values.GpuModel = None
     firmware: values.Firmware = "efi"
     secure_boot: values.SecureBoot = None
     virtio: values.Virtio = None
@@ -109,6 +110,7 @@ class GuestSettings(AddonSettings):
     windows_vm_memory: values.Memory = _MEMORY
     windows_vm_disk_size: values.DiskSize = None
     windows_vm_gpus: values.Gpus = 1
+    windows_vm_gpu_model: values.GpuModel = None
     windows_vm_firmware: values.Firmware = "efi"
     windows_vm_secure_boot: values.SecureBoot = None
     windows_vm_virtio: values.Virtio = None

@@ -1,9 +1,12 @@
 """Settings for the machine and its cards."""
 
-from pydantic import Field, ValidationInfo, field_validator
+from typing import Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from pyinfra_kubevirt.settings.values import (
     Count,
+    Function,
     Image,
     Many,
     PciAddress,
@@ -11,6 +14,7 @@ from pyinfra_kubevirt.settings.values import (
     Positive,
     ResourceName,
     Section,
+    VgpuType,
     Word,
 )
 
@@ -51,6 +55,24 @@ class GpuSettings(Section):
     gpu_resource_name: ResourceName | None = Field(
         None, description="The name guests ask for. Unset, derived from the id."
     )
+    gpu_resource_names: dict[PciId, ResourceName] = Field(
+        {}, description="The same for several card models, or their functions, by id."
+    )
+    gpu_functions: Many[Function] = Field(
+        (), description="What goes to a guest with its card: `audio`, `usb` or a function's id."
+    )
+    gpu_provider: Literal["kubevirt", "nvidia-plugin", "dra"] = Field(
+        "kubevirt", description="Who hands cards to guests; see providers.md."
+    )
+    gpu_mode: Literal["passthrough", "vgpu"] = Field(
+        "passthrough", description="Whether a guest gets a whole card or a share of one."
+    )
+    vgpu_types: Many[VgpuType] = Field(
+        (), description="The shares that this host's cards give, such as `T4-4Q` or `nvidia-232`."
+    )
+    gpu_defaults: bool = Field(
+        True, description="Add our card names for NVIDIA's plugin, and our vGPU types, to yours."
+    )
     gpu_proof_image: Image | None = Field(
         None, description="Disk of the proof VM. Unset, KubeVirt's CirrOS at `kubevirt_version`."
     )
@@ -63,13 +85,43 @@ class GpuSettings(Section):
             raise ValueError(f"expected the same id as expected_gpu_pci_id ({expected})")
         return selector
 
+    @model_validator(mode="after")
+    def _suit_the_provider(self) -> Self:
+        is_dra, is_vgpu = self.gpu_provider == "dra", self.gpu_mode == "vgpu"
+        names_vgpus = is_vgpu and self.gpu_provider == "nvidia-plugin" and self.vgpu_types
+        faults = {
+            'gpu_mode="vgpu" does not work with gpu_provider="dra"': is_dra and is_vgpu,
+            'vgpu_types needs gpu_mode="vgpu"': self.vgpu_types and not is_vgpu,
+            "gpu_functions works only for whole cards from a device plugin": (
+                self.gpu_functions and (is_dra or is_vgpu)
+            ),
+            "gpu_resource_name does nothing here: the provider chooses the names": (
+                self.gpu_resource_name and (is_dra or names_vgpus)
+            ),
+        }
+        if any(faults.values()):
+            raise ValueError("\n".join(fault for fault, applies in faults.items() if applies))
+        return self
+
+    @property
+    def binds_cards(self) -> bool:
+        """Whether the cards leave the host for good."""
+        return self.gpu_provider != "dra" and self.gpu_mode == "passthrough"
+
     @property
     def gpu_pci_id(self) -> str | None:
         return self.expected_gpu_pci_id or self.gpu_pci_vendor_selector
 
     def resource_name(self, pci_id: str) -> str:
         """The one name that the KubeVirt CR, the node and the guests use for a card model."""
-        vendor, device = pci_id.split(":")
-        domains = {"10de": "nvidia.com", "1002": "amd.com", "8086": "intel.com"}
-        derived = f"{domains.get(vendor, 'gpu.kubevirt.io')}/gpu-{vendor}-{device}"
-        return self.gpu_resource_name or derived
+        derived = self.gpu_resource_name or _derived_name("gpu", pci_id)
+        return self.gpu_resource_names.get(pci_id, derived)
+
+    def function_name(self, pci_id: str) -> str:
+        return self.gpu_resource_names.get(pci_id, _derived_name("function", pci_id))
+
+
+def _derived_name(kind: str, pci_id: str) -> str:
+    vendor, device = pci_id.split(":")
+    domains = {"10de": "nvidia.com", "1002": "amd.com", "8086": "intel.com"}
+    return f"{domains.get(vendor, 'gpu.kubevirt.io')}/{kind}-{vendor}-{device}"

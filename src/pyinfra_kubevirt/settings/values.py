@@ -119,6 +119,22 @@ PciId = Annotated[
         )
     ),
 ]
+Function = Annotated[
+    str,
+    BeforeValidator(
+        matching(
+            r"audio|usb|[0-9a-f]{4}:[0-9a-f]{4}",
+            "audio, usb or an id such as 10de:10f8",
+            lower=True,
+        )
+    ),
+]
+VgpuType = Annotated[
+    str,
+    BeforeValidator(
+        matching(r"[A-Za-z0-9](?:[\w .-]{0,48}[A-Za-z0-9])?", "a vGPU type such as GRID T4-4Q")
+    ),
+]
 Version = Annotated[
     str,
     BeforeValidator(

@@ -1,0 +1,98 @@
+"""One disposable guest: what it was given, what it reports, and its removal."""
+
+from pyinfra_kubevirt import proofs
+from pyinfra_kubevirt.checks.cluster_cards import received_cards
+from pyinfra_kubevirt.cluster_state import CREATED_BY, devices_asked, is_live
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.kube.client import Client
+from pyinfra_kubevirt.kube.errors import ApiError
+from pyinfra_kubevirt.kube.survey import survey_launcher
+from pyinfra_kubevirt.kube.wait import status_with_pods, wait_gone, wait_ready, wait_until
+from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.runtime import Session
+from pyinfra_kubevirt.status import Phase, Status, progressing, ready
+
+
+def observe(session: Session, ref: Ref, resource: str, nonce: str) -> tuple[str, proofs.Report]:
+    """The address or UUID that its launcher received, and what the guest says."""
+    client, timeout = session.cluster, session.settings.wait_timeout
+    wait_ready(client, [ref], timeout=timeout, what="the proof guest to start")
+    vmi = client.get(ref) or {}
+    if resource not in devices_asked(vmi.get("spec", {})):
+        raise Refusal.of(
+            "request-dropped",
+            f"{ref} was created asking for {resource}, and no longer does",
+            "Look for a mutating webhook or a policy that edits VMs.",
+        )
+    launcher = _launcher(client, vmi)
+    given = survey_launcher(client, launcher).given(launcher, resource) or []
+    if findings := list(received_cards(session.host_state, launcher, resource, given)):
+        raise Refusal(*findings)
+    return given[0], _report(session, ref, Ref.of(launcher), nonce)
+
+
+def instances(session: Session) -> list[Ref]:
+    return _ours(session, "kubevirt.io/v1", "VirtualMachineInstance")
+
+
+def tear_down(session: Session) -> None:
+    client, timeout = session.cluster, session.settings.wait_timeout
+    found = instances(session)
+    for instance in found:
+        client.delete(instance)
+    wait_gone(client, found, timeout=timeout, what="the proof guest to go")
+    # The card is free only when the launcher has ended.
+    launchers = _ours(session, "v1", "Pod")
+    wait_gone(client, launchers, timeout=timeout, what="the proof guest's launcher to go")
+
+
+def tear_down_after_failure(session: Session) -> None:
+    try:
+        tear_down(session)
+    except Refusal as refusal:
+        session.log(f"The proof guest could not be removed; the next run removes it.\n{refusal}")
+
+
+def _ours(session: Session, api_version: str, kind: str) -> list[Ref]:
+    """Those of this host's nodes: another host may be proving its own just now."""
+    label = f"{proofs.NODE_LABEL} in ({','.join(map(proofs.short_name, session.node_names))})"
+    return list(map(Ref.of, session.cluster.list(api_version, kind, proofs.NAMESPACE, label)))
+
+
+def _launcher(client: Client, vmi: Object) -> Object:
+    label = f"{CREATED_BY}={vmi['metadata']['uid']}"
+    for pod in filter(is_live, client.list("v1", "Pod", proofs.NAMESPACE, label)):
+        return pod
+    raise Refusal.of(
+        "guest-failing",
+        f"the launcher of {Ref.of(vmi)} has ended",
+        f"See `kubectl -n {proofs.NAMESPACE} get events`.",
+    )
+
+
+def _report(session: Session, vmi: Ref, launcher: Ref, nonce: str) -> proofs.Report:
+    client = session.cluster
+    reports = []
+
+    def probe() -> Status:
+        try:
+            console = client.logs(proofs.NAMESPACE, launcher.name, "guest-console-log")
+        except ApiError as error:
+            console = f"(no log: {error.message})"
+        if report := proofs.parse_report(console, nonce):
+            reports.append(report)
+            return ready()
+        if (status := status_with_pods(client, vmi)).phase is Phase.FAILED:
+            return status
+        last = [ascii(line.strip()) for line in console.splitlines() if line.strip()][-6:]
+        return progressing("\n".join(f"console: {line}" for line in last) or "a silent console")
+
+    wait_until(
+        client,
+        probe,
+        what="the proof guest's report",
+        timeout=session.settings.wait_timeout,
+        code="guest-silent",
+        remedy="gpu_proof_image must boot under EFI and run a #! script given as user data.",
+    )
+    return reports[0]
