@@ -1,6 +1,7 @@
 """The stages. Each takes an optional `Settings`, and pyinfra's global arguments."""
 
 from pyinfra_kubevirt.deploys.openshift import openshift
+from pyinfra_kubevirt.deploys.reset import reset
 from pyinfra_kubevirt.deploys.s00_host import host
 from pyinfra_kubevirt.deploys.s01_preflight import preflight
 from pyinfra_kubevirt.deploys.s02_kubernetes import kubernetes
@@ -28,6 +29,7 @@ __all__ = [
     "minio_cdi",
     "openshift",
     "preflight",
+    "reset",
     "site",
     "storage",
     "validation",

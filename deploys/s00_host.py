@@ -1,7 +1,7 @@
 """Stage 00: the IOMMU, and the cards on vfio-pci."""
 
 from pyinfra_kubevirt.deploys._platforms import replaceable
-from pyinfra_kubevirt.operations import _binding, _boot, _fitness, _reboot
+from pyinfra_kubevirt.operations import _binding, _boot, _fitness, _members, _reboot
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
 
@@ -13,6 +13,8 @@ def host(settings: Settings) -> None:
 
     For vGPU and DRA, which need the vendor's driver, it only turns the IOMMU on.
     """
+    if settings.place:
+        _members.have_a_card(name="Some host has a card")
     _fitness.for_binding(name="The host has nothing that we cannot mend")
     _boot.iommu_options(name="The kernel boots with the IOMMU on")
     _boot.binding(name="The initramfs binds the cards")

@@ -16,10 +16,11 @@ from pyinfra_kubevirt.settings import Settings
 @stage("02 Kubernetes")
 @replaceable
 def kubernetes(settings: Settings) -> None:
-    """Stage 02: a one-node cluster that can run pods."""
+    """Stage 02: a cluster whose nodes can run pods."""
     _fitness.for_kubernetes(name="Nothing rules out this cluster")
     _node.swap_off(name="Swap is off")
     _node.kernel_settings(name="Modules and sysctls are set")
+    _node.private_ca(name="The private CA is trusted, if there is one")
     _packages.prerequisites(name="curl and containerd are installed")
     _containerd.configured(name="containerd is set up for Kubernetes")
     _packages.repository(name="apt trusts the Kubernetes repository")
@@ -28,6 +29,8 @@ def kubernetes(settings: Settings) -> None:
     _control_plane.kubeconfig(name="The login user has a kubeconfig")
     _control_plane.schedulable(name="The node is schedulable")
     _control_plane.pod_network(name="Calico runs")
+    if settings.place and settings.place.is_worker:
+        kubeadm.join(name="The host is a node of the cluster")
     _control_plane.takes_pods(name="The node takes pods")
 
 

@@ -1,7 +1,7 @@
 """Stage 05: CDI, and a golden volume for each guest's image."""
 
 from pyinfra_kubevirt.checks.guest_fit import guests_fit
-from pyinfra_kubevirt.operations import image, verify
+from pyinfra_kubevirt.operations import _cluster, _kept, image, verify, vm
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
 
@@ -10,9 +10,13 @@ from pyinfra_kubevirt.settings import Settings
 def minio_cdi(settings: Settings) -> None:
     """Stage 05: install CDI, and import each guest's image into a golden volume."""
     if settings.has_guests:
+        vm.configured(name="Each guest has a host")
         verify.host(name="The guests fit the host", checks=(guests_fit,))
     image.cdi_operator(name="CDI operator")
     image.cdi_resource(name="CDI")
+    _cluster.caught_up(name="The add-ons are ready")
+    if settings.builds_cluster:
+        _kept.attached(name="Disks that a reset kept are attached")
     if settings.uses_minio:
         image.object_store(name="Object store")
     if settings.has_guests:

@@ -1,15 +1,21 @@
-"""The digest of a file on the host."""
+"""The digests of files on the host."""
 
-from shlex import quote
+from collections.abc import Iterable
+from shlex import join
 
 from pyinfra.api.facts import FactBase
 
 
-class FileDigest(FactBase[str | None]):
-    """A file's sha256, or None if there is no such file."""
+class FileDigests(FactBase[list[str | None]]):
+    """The sha256 of each path; None where there is no such file."""
 
-    def command(self, path: str) -> str:
-        return f"test ! -f {quote(path)} || sha256sum <{quote(path)}"
+    default = list
 
-    def process(self, output: list[str]) -> str | None:
-        return output[0].split()[0]
+    def command(self, paths: tuple[str, ...]) -> str:
+        # OpenSSL uses the processor's own instructions, which coreutils may not.
+        return f"""
+digest() {{ openssl dgst -sha256 -r <"$1" 2>/dev/null || sha256sum <"$1"; }}
+for path in {join(paths)}; do [ -f "$path" ] && digest "$path" || echo -; done"""
+
+    def process(self, output: Iterable[str]) -> list[str | None]:
+        return [None if line == "-" else line[:64] for line in output]

@@ -97,3 +97,18 @@ def parse_download(output: str) -> Download:
         return Download(int(whole[1]), can_seek=True)
     length = re.search(r"(?im)^content-length: *(\d+)", final)
     return Download(int(length[1]) if length else 0)
+
+
+class VolumeFolders(FactBase[dict[str, int]]):
+    """The folders in a provisioner's own, oldest first, with the size of the disk in each."""
+
+    default = dict
+
+    def command(self, parent: str) -> str:
+        return (
+            f"cd {quote(parent)} 2>/dev/null && for each in $(ls -tr | grep '^pvc-'); do "
+            'echo "$each $(stat -c %s "$each/disk.img" 2>/dev/null || echo 0)"; done; true'
+        )
+
+    def process(self, output: Iterable[str]) -> dict[str, int]:
+        return {name: int(size) for name, size in map(str.split, output)}

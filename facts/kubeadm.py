@@ -3,9 +3,12 @@
 import re
 from base64 import b64decode
 from collections.abc import Iterable
+from hashlib import sha256
 from shlex import join, quote
 from urllib.parse import urlsplit
 
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from pyinfra.api.facts import FactBase
 
 from pyinfra_kubevirt.facts._script import sections
@@ -30,12 +33,18 @@ dpkg-query -W -f '${{Package}} ${{Version}} ${{Status}}\\n' containerd container
 echo '# dpkg-journal'; ls /var/lib/dpkg/updates
 echo '# services'; systemctl show -p Id,UnitFileState,ActiveState containerd kubelet
 echo '# programs'; for program in containerd dockerd kubeadm; do command -v $program; done
-echo '# times'; stat -L -c '%n %.9Y' {SOCKET} {paths.CONTAINERD_CONFIG}
+echo '# times'; stat -L -c '%n %.9Y' {SOCKET} {join(paths.READ_BY_CONTAINERD)}
+echo '# untrusted'
+[ ! -e {paths.PRIVATE_CA} ] ||
+    grep -qF -e "$(sed -n 3p {paths.PRIVATE_CA})" {paths.TRUSTED_CAS} || echo yes
 echo '# namespaces'
 for root in /run /var/lib; do ls $root/containerd/io.containerd.runtime.v2.task; done
 echo '# traces'; ls -d {join(kubeadm.TRACES)}
 echo '# flags'
 grep -hE -e '- --({_FLAGS})=' -e 'image: .*kube-apiserver' {join(kubeadm.MANIFESTS)}
+echo '# authorities'; cat {kubeadm.CA}
+echo '# endpoint'; sed -n 's|^ *server: https://||p' {kubeadm.ADMIN_CONF}
+echo '# kubelet'; sed '/END CERTIFICATE/q' {_ROTATED} | sed '/PRIVATE KEY/,$d'
 echo '# networks'; ls /etc/cni/net.d
 echo '# finalised'
 if [ -e {_ROTATED} ]; then
@@ -67,13 +76,13 @@ class NodeSetup(FactBase[NodeState]):
     default = NodeState
     secret = True
 
-    def command(self, repository: str, user: str) -> str:
+    def command(self, repository: str, user: str, exports: str = "") -> str:
         url = urlsplit(repository)
         place = url.netloc.rpartition("@")[2] + url.path.rstrip("/")
         pattern = re.sub(r"[][.*+?(){}|^$]", r"\\\g<0>", place)
         return (
             f"user={quote(user)} listed={quote(f'^[^#]*[/@]{pattern}/?([[:space:]]|$)')}\n"
-            f"{{{_SCRIPT}{fetch_key(repository, 5)} | base64 -w0; echo; }} 2>/dev/null"
+            f"{{{_SCRIPT}{exports}{fetch_key(repository, 5)} | base64 -w0; echo; }} 2>/dev/null"
         )
 
     def process(self, output: Iterable[str]) -> NodeState:
@@ -96,14 +105,18 @@ class NodeSetup(FactBase[NodeState]):
             containerd=Containerd(
                 is_installed="containerd" in programs,
                 started_at=times.get(SOCKET),
-                configured_at=times.get(paths.CONTAINERD_CONFIG),
+                configured_at=max(times.get(path, 0) for path in paths.READ_BY_CONTAINERD),
                 other_users=tuple(sorted(others | programs & {"dockerd"})),
             ),
+            lacks_private_ca=bool(seen["untrusted"]),
             has_kubeadm="kubeadm" in programs,
             cluster=ClusterFiles(
                 present=frozenset(seen["traces"]),
                 values=_identity("\n".join(seen["flags"])),
                 is_finalised=bool(seen["finalised"]),
+                authorities=tuple(map(_key_hash, _certificates(seen["authorities"]))),
+                endpoint=next(iter(seen["endpoint"]), None),
+                kubelet_name=next(map(_node_name, _certificates(seen["kubelet"])), None),
                 networks=tuple(
                     name for name in seen["networks"] if name.endswith((".conf", ".conflist"))
                 ),
@@ -137,3 +150,20 @@ def _identity(text: str) -> dict[str, str]:
     if image := re.search(r"kube-apiserver[\w-]*:(v[\w.-]+)", text):
         values["version"] = image[1]
     return values
+
+
+def _certificates(lines: list[str]) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates("\n".join(lines).encode())
+    except ValueError:
+        return []
+
+
+def _key_hash(certificate: x509.Certificate) -> str:
+    key = certificate.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    return f"sha256:{sha256(key).hexdigest()}"
+
+
+def _node_name(certificate: x509.Certificate) -> str:
+    [name] = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    return str(name.value).removeprefix("system:node:")

@@ -10,7 +10,8 @@ from pyinfra_kubevirt.kube.wait import wait_until
 from pyinfra_kubevirt.manifests import addons, metallb
 from pyinfra_kubevirt.manifests.common import is_ours
 from pyinfra_kubevirt.objects import Ref, dig, quantity
-from pyinfra_kubevirt.operations._cluster import converge, upstream
+from pyinfra_kubevirt.operations._bundles import upstream
+from pyinfra_kubevirt.operations._cluster import converge
 from pyinfra_kubevirt.operations._installed import METALLB, METRICS, is_theirs, listed, theirs
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, cluster_wide, step
 from pyinfra_kubevirt.status import Status, progressing, ready

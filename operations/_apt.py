@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from shlex import join
 
+from pyinfra_kubevirt import proxy
 from pyinfra_kubevirt.facts.kubeadm import NodeSetup
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.hostplan import packages, paths
@@ -20,6 +21,7 @@ _INSTALL = (
     "apt-get install -yq --no-install-recommends --no-remove -o Dpkg::Use-Pty=0 "
     "-o Dpkg::Options::=--force-confdef -o Dpkg::Options::=--force-confold"
 )
+_PURGE = "apt-get purge -yq --allow-change-held-packages -o APT::Get::AutomaticRemove=0"
 _RETRY_SECONDS = 2
 
 
@@ -48,9 +50,7 @@ def refresh_kubernetes_list(session: Session) -> None:
 
 def install(session: Session, wanted: Sequence[str], *options: str) -> None:
     """Record every package that apt is about to touch, then install."""
-    if node_state(session).dpkg_was_interrupted:
-        # This fails where a package was half unpacked, which --fix-broken then mends.
-        _attempt(session, "dpkg --configure -a --force-confold", "finishing an interrupted dpkg")
+    _finish_interrupted(session)
     command = f"{_INSTALL} {join([*options, *wanted])}"
     doing = f"installing {', '.join(wanted)}"
     simulation = _attempt(session, f"{command} --simulate", doing)
@@ -61,6 +61,33 @@ def install(session: Session, wanted: Sequence[str], *options: str) -> None:
     note_packages(session, packages.to_be_installed(simulation.stdout))
     run(session, command, doing)
     session.forget(NodeSetup)
+
+
+def known_to_dpkg(session: Session, names: Sequence[str]) -> list[str]:
+    query = f"dpkg-query -W -f '${{db:Status-Status}} ${{Package}}\\n' {join(names)} || true"
+    rows = map(str.split, session.shell.read(query, doing="asking dpkg").splitlines())
+    present = {name for status, name in rows if status != "not-installed"}
+    return [name for name in names if name.partition(":")[0] in present]
+
+
+def would_purge(session: Session, names: Sequence[str]) -> list[str]:
+    """It writes nothing, so a preview can ask."""
+    simulation = session.shell.attempt(
+        f"{_PURGE} --simulate -o Dir::Cache::pkgcache= {join(names)}"
+    )
+    return packages.to_be_removed(_require(session, simulation, "asking apt"))
+
+
+def purge(session: Session, names: Sequence[str]) -> None:
+    if names:
+        _finish_interrupted(session)
+        run(session, f"{_PURGE} {join(names)}", f"removing {', '.join(names)}")
+
+
+def _finish_interrupted(session: Session) -> None:
+    if node_state(session).dpkg_was_interrupted:
+        # This fails where a package was half unpacked, which --fix-broken then mends.
+        _attempt(session, "dpkg --configure -a --force-confold", "finishing an interrupted dpkg")
 
 
 def note_packages(session: Session, versions_before: dict[str, str | None]) -> None:
@@ -88,7 +115,9 @@ def _attempt(session: Session, command: str, doing: str) -> Result:
     deadline = time.monotonic() + session.settings.wait_timeout
     session.progress(doing)
     while True:
-        result = session.shell.attempt(_QUIET + _files.logged(command))
+        exports = proxy.exports(session.settings)
+        script = exports + _QUIET + _files.logged(command)
+        result = session.shell.attempt(script, secret="@" in exports)
         if result.ok or not (holder := packages.lock_holder(result.stderr)):
             return result
         if time.monotonic() > deadline:

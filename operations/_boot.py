@@ -14,6 +14,9 @@ from pyinfra_kubevirt.operations import _files
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 from pyinfra_kubevirt.templates import render
 
+Bound = dict[str, str]
+"""The id of each function that our rule names, by address."""
+
 _NO_REBOOT = "The host was not rebooted, and boots as it did before."
 
 
@@ -29,12 +32,12 @@ def obstacles(session: Session) -> Iterator[Finding]:
             f"In your boot loader, remove any iommu=off{options and ' and add '}{options}. "
             "Then reboot and run again.",
         )
-    if _initramfs_is_owed(session):
+    if _initramfs_is_owed(session, _bound_at_boot(session)):
         yield from boot.cannot_rebuild(setup, _next_boot(session))
 
 
 def is_prepared(session: Session) -> bool:
-    return not (_grub_is_owed(session) or _initramfs_is_owed(session))
+    return not (_grub_is_owed(session) or _initramfs_is_owed(session, _bound_at_boot(session)))
 
 
 @step
@@ -49,8 +52,12 @@ def iommu_options(session: Session) -> Steps:
     yield Change(
         f"update GRUB to boot {', '.join(edits) or 'as before'}", _files.diffs(session, wanted)
     )
-    _note_change(session)
+    _note_change(session, session.functions_to_bind)
     _files.write(session, wanted)
+    rebuild_menu(session, needs_iommu=True)
+
+
+def rebuild_menu(session: Session, *, needs_iommu: bool) -> None:
     # update-grub writes over the old file in place, and does not check for our options.
     staged = f"{paths.GRUB_CONFIG}.pyinfra-kubevirt"
     try:
@@ -59,8 +66,10 @@ def iommu_options(session: Session) -> Steps:
             raise _grub_failed(f"grub-mkconfig failed:\n{result.tail}")
         config = session.shell.read(f"cat {staged}", doing="reading GRUB's new menu", secret=True)
         entry = grub.next_boot(config, session.fact(BootSetup).grub_environment)
-        if entry is None or not boot.boots_with_iommu(state, entry.options):
-            booted = " ".join(entry.options) if entry else "no Linux kernel"
+        if entry is None:
+            raise _grub_failed("GRUB's default entry would boot no Linux kernel")
+        if needs_iommu and not boot.boots_with_iommu(session.host_state, entry.options):
+            booted = " ".join(entry.options)
             raise _grub_failed(
                 f"despite {paths.GRUB_DROP_IN}, GRUB's default entry would boot with: {booted}\n"
                 "A later file in that folder, or a custom entry, overrides it."
@@ -72,22 +81,26 @@ def iommu_options(session: Session) -> Steps:
 
 @step
 def binding(session: Session) -> Steps:
-    if not _initramfs_is_owed(session):
+    yield from bind_at_boot(session, _bound_at_boot(session), session.functions_to_bind)
+
+
+def bind_at_boot(session: Session, bound: Bound, chosen: boot.Functions) -> Steps:
+    if not _initramfs_is_owed(session, bound):
         return
-    entry, wanted = _next_boot(session), _binding_files(session)
+    entry, wanted = _next_boot(session), _binding_files(bound)
     if findings := list(boot.cannot_rebuild(session.fact(BootSetup), entry)):
         raise Refusal(*findings)
     session.plan(*MENDED_BY_HOST_STAGE)
     yield Change(
-        f"bind {', '.join(_bound_at_boot(session)) or 'nothing'} to vfio-pci at boot: rebuild "
+        f"bind {', '.join(bound) or 'nothing'} to vfio-pci at boot: rebuild "
         f"{entry.initramfs}, keeping {entry.initramfs}.previous",
         _files.diffs(session, wanted),
     )
-    _note_change(session)
+    _note_change(session, chosen)
     _files.write(session, wanted)
     _keep_previous(session, entry.initramfs)
     session.progress(f"rebuilding {entry.initramfs}")
-    _rebuild(session, entry)
+    _rebuild(session, entry, bound)
     with _files.recording(session) as record:
         record.initramfs = listed_initramfs(session)
 
@@ -97,7 +110,7 @@ def listed_initramfs(session: Session) -> dict[str, InitramfsEntry]:
     path = _next_boot(session).initramfs
     image = session.fact(BootSetup).images.get(path)
     record = _files.read_record(session)
-    if image is None or not (_bound_at_boot(session) or record.wrote(paths.UDEV_RULE)):
+    if image is None or paths.UDEV_RULE not in record.files:
         return {}
     known = record.initramfs.get(path)
     if known is None or known.stamp != image.stamp:
@@ -105,7 +118,7 @@ def listed_initramfs(session: Session) -> dict[str, InitramfsEntry]:
     return {path: known}
 
 
-def _rebuild(session: Session, entry: BootEntry) -> None:
+def _rebuild(session: Session, entry: BootEntry, bound: Bound) -> None:
     """update-initramfs renames a finished image into place, and runs the boot loader's hooks."""
     image, fallback = quote(entry.initramfs), quote(f"{entry.initramfs}.previous")
     result = session.shell.attempt(
@@ -113,7 +126,7 @@ def _rebuild(session: Session, entry: BootEntry) -> None:
     )
     session.forget()
     held = session.fact(InitramfsBinding, entry.initramfs)
-    if result.ok and held == _digest(session):
+    if result.ok and held == _digest(bound):
         return
     script = f"rm -f {image}.new"
     if held == "unreadable":
@@ -149,9 +162,9 @@ sync "$staged"
     _files.create_by(session, script, previous, None)
 
 
-def _note_change(session: Session) -> None:
+def _note_change(session: Session, chosen: boot.Functions) -> None:
     with _files.recording(session) as record:
-        boot.note_functions(record, session.host_state, session.functions_to_bind)
+        boot.note_functions(record, session.host_state, chosen)
         record.prepared_in_boot = None
 
 
@@ -174,31 +187,31 @@ def _grub_is_owed(session: Session) -> bool:
     return bool(session.cards) and not boot.boots_with_iommu(session.host_state, options)
 
 
-def _bound_at_boot(session: Session) -> dict[str, str]:
+def _bound_at_boot(session: Session) -> Bound:
     chosen = session.functions_to_bind
     return boot.bound_at_boot(session.host_state, chosen, _files.read_record(session))
 
 
-def _binding_files(session: Session) -> _files.Wanted:
-    if not (functions := _bound_at_boot(session)):
+def _binding_files(bound: Bound) -> _files.Wanted:
+    if not bound:
         return {paths.UDEV_RULE: None, paths.INITRAMFS_HOOK: None}
     return {
-        paths.UDEV_RULE: render("vfio.rules", functions=functions),
+        paths.UDEV_RULE: render("vfio.rules", functions=bound),
         paths.INITRAMFS_HOOK: render("initramfs-hook", 0o755),
     }
 
 
-def _digest(session: Session) -> str:
+def _digest(bound: Bound) -> str:
     """As the hook computes it."""
-    content = b"".join(file.content for file in _binding_files(session).values() if file)
+    content = b"".join(file.content for file in _binding_files(bound).values() if file)
     return sha256(content).hexdigest() if content else ""
 
 
-def _initramfs_is_owed(session: Session) -> bool:
-    if _files.differing(session, _binding_files(session)):
+def _initramfs_is_owed(session: Session, bound: Bound) -> bool:
+    if _files.differing(session, _binding_files(bound)):
         return True
     held = next((entry.binding for entry in listed_initramfs(session).values()), "")
-    return held != _digest(session)
+    return held != _digest(bound)
 
 
 def _grub_failed(problem: str) -> Refusal:

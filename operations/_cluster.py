@@ -1,70 +1,48 @@
 """What every cluster operation does: fetch a bundle, converge on it, require an earlier stage."""
 
-from copy import deepcopy
-from functools import cache
-from pathlib import Path
+from functools import partial
 
-import yaml
-
-from pyinfra_kubevirt import upstream as pins
-from pyinfra_kubevirt import yamlio
-from pyinfra_kubevirt.checks.cluster_parts import CDI, KUBEVIRT, STORAGE, Part
+from pyinfra_kubevirt.checks.cluster_parts import CDI, KUBEVIRT, Part
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.kube.apply import apply_in_waves
 from pyinfra_kubevirt.kube.diff import Difference, differences
-from pyinfra_kubevirt.kube.wait import wait_ready
+from pyinfra_kubevirt.kube.lenient import leaving_out_stragglers
+from pyinfra_kubevirt.kube.wait import Judge, status_with_pods, wait_ready
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.readiness import status_of
-from pyinfra_kubevirt.runtime import Change, Session, Steps
-from pyinfra_kubevirt.runtime.downloads import fetch, unverified
+from pyinfra_kubevirt.runtime import Change, Session, Steps, check, cluster_wide
+from pyinfra_kubevirt.runtime.bundles import invalid
 
 __all__ = [
     "CDI",
     "KUBEVIRT",
-    "STORAGE",
+    "caught_up",
     "compare",
     "converge",
     "described",
-    "read_objects",
+    "judge_for",
     "require",
-    "upstream",
 ]
 
 _DIFFED_WHEN_NEW = 4
-
-
-def upstream(session: Session, component: str) -> list[Object]:
-    """A component's manifest at the version that the settings name."""
-    download = pins.manifest(session.settings, component)
-    session.judge(unverified(download))
-    session.progress(f"fetching {download.path}")
-    return read_objects(fetch(download), download.path)
-
-
-def read_objects(path: Path, name: str) -> list[Object]:
-    try:
-        documents = deepcopy(_parsed(path.read_bytes()))
-    except yaml.YAMLError as error:
-        # Only the place: the text around it may be a Secret's.
-        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
-        raise _invalid(f"{name} is not YAML: see line {line}") from None
-    objects = [
-        item
-        for document in documents
-        for item in (document["items"] if dig(document, "kind") == "List" else [document])
-    ]
-    if not objects:
-        raise _invalid(f"{name} holds no objects")
-    return objects
+_STRAGGLER_SECONDS = 120
 
 
 def converge(
-    session: Session, objects: list[Object], *, wait: bool = True, mends: tuple[str, ...] = ()
+    session: Session,
+    objects: list[Object],
+    *,
+    wait: bool = True,
+    overlaps: bool = False,
+    mends: tuple[str, ...] = (),
 ) -> Steps:
-    """Apply the objects that differ. `mends` are the findings that their absence causes."""
+    """Apply the objects that differ. `mends` are the findings that their absence causes.
+
+    With `overlaps`, site starts the next add-on while this one comes up.
+    """
     for number, obj in enumerate(objects, 1):
         if not (dig(obj, "apiVersion") and dig(obj, "kind") and dig(obj, "metadata", "name")):
-            raise _invalid(f"object {number} lacks apiVersion, kind or metadata.name")
+            raise invalid(f"object {number} lacks apiVersion, kind or metadata.name")
     compared = compare(session, objects)
     timeout = session.settings.wait_timeout
     if changes := [each for each in compared if each.is_change]:
@@ -77,7 +55,24 @@ def converge(
             for each in compared
             if each.is_change or not status_of(each.live or {}).is_ready
         ]
-        wait_ready(session.cluster, unsettled, timeout=timeout)
+        settle = partial(wait_ready, refs=unsettled, timeout=timeout, judge=judge_for(session))
+        if overlaps:
+            session.in_due_course(lambda: settle(session.cluster))
+        else:
+            settle(session.cluster)
+
+
+@check
+@cluster_wide
+def caught_up(session: Session) -> None:
+    session.catch_up()
+
+
+def judge_for(session: Session) -> Judge:
+    """For one wait. A step done for all hosts is not held up by one; each then looks to itself."""
+    if session.acts_for_others:
+        return leaving_out_stragglers(min(_STRAGGLER_SECONDS, session.settings.wait_timeout / 3))
+    return status_with_pods
 
 
 def compare(session: Session, objects: list[Object]) -> list[Difference]:
@@ -104,12 +99,3 @@ def described(changes: list[Difference]) -> Change:
     # A new upstream bundle is thousands of pinned lines: its list says enough.
     shown = [each for each in changes if each.live or len(changes) <= _DIFFED_WHEN_NEW]
     return Change(description, "\n".join(each.unified() for each in shown))
-
-
-@cache
-def _parsed(content: bytes) -> list[Object]:
-    return yamlio.load_all(content)
-
-
-def _invalid(problem: str) -> Refusal:
-    return Refusal.of("manifest-invalid", problem, "Give a YAML stream of Kubernetes objects.")

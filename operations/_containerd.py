@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from shlex import quote
 
+from pyinfra_kubevirt import proxy
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.hostplan import containerd, paths
 from pyinfra_kubevirt.hostplan.files import File, masked
@@ -12,13 +13,17 @@ from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 from pyinfra_kubevirt.templates import render
 
 # The touch: a file dated in the future would make the restart look owed for ever.
-_RESTART = f"""touch {paths.CONTAINERD_CONFIG}
+_RESTART = f"""touch -c {" ".join(paths.READ_BY_CONTAINERD)}
+systemctl daemon-reload
 systemctl restart containerd || {{ journalctl -u containerd -n 10 -o cat >&2; exit 1; }}"""
 
 
 def missing_consent(session: Session) -> Iterator[Finding]:
     users = node_state(session).containerd.other_users
-    is_owed = _files.differing(session, _wanted(session)) or _needs_restart(session)
+    given = session.settings.private_ca
+    # containerd reads the trusted CAs only when it starts.
+    wanted = {**_wanted(session), **({paths.PRIVATE_CA: File.of(given)} if given else {})}
+    is_owed = _files.differing(session, wanted) or _needs_restart(session)
     if users and is_owed and not session.settings.allow_containerd_reconfigure:
         yield Finding(
             "containerd-shared",
@@ -34,7 +39,7 @@ def configured(session: Session) -> Steps:
     wanted = _wanted(session)
     changes = _files.differing(session, wanted)
     # The mirror's file is read at each pull.
-    restart = paths.CONTAINERD_CONFIG in changes or _needs_restart(session)
+    restart = bool(changes.keys() - {paths.REGISTRY_MIRROR}) or _needs_restart(session)
     actions = [f"write {path}" if file else f"remove {path}" for path, file in changes.items()]
     actions += ["restart containerd"] * restart
     actions += ["start it at boot"] * (not node_state(session).service("containerd").is_enabled)
@@ -70,6 +75,10 @@ def _wanted(session: Session) -> _files.Wanted:
         )
     else:
         wanted |= _files.withdrawn(session, paths.REGISTRY_MIRROR)
+    if variables := proxy.environment(session.settings):
+        wanted[paths.CONTAINERD_PROXY] = render("containerd-proxy.conf", 0o600, variables=variables)
+    else:
+        wanted |= _files.withdrawn(session, paths.CONTAINERD_PROXY)
     return wanted
 
 

@@ -7,12 +7,21 @@ from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hostplan import kubeadm
 from pyinfra_kubevirt.kube.wait import wait_ready
 from pyinfra_kubevirt.objects import Ref, dig
-from pyinfra_kubevirt.operations import _files
-from pyinfra_kubevirt.operations._cluster import converge, upstream
+from pyinfra_kubevirt.operations import _files, _join
+from pyinfra_kubevirt.operations._bundles import upstream
+from pyinfra_kubevirt.operations._cluster import converge
 from pyinfra_kubevirt.operations._containerd import missing_consent
 from pyinfra_kubevirt.operations._node import node_state
 from pyinfra_kubevirt.operations._packages import conflicting_sources
-from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
+from pyinfra_kubevirt.runtime import (
+    Change,
+    Session,
+    Steps,
+    check,
+    cluster_wide,
+    on_control_plane,
+    step,
+)
 
 _CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 
@@ -20,19 +29,22 @@ _CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 def obstacles(session: Session) -> list[Finding]:
     """What stage 02 would refuse, found before anything is changed."""
     wanted = kubeadm.documents(session.settings, session.node_name)
+    own = kubeadm.conflicts(node_state(session).cluster, wanted)
     return [
-        *kubeadm.conflicts(node_state(session).cluster, wanted),
+        *(_join.obstacles(session) if session.is_worker else own),
         *missing_consent(session),
         *conflicting_sources(session),
     ]
 
 
 @step
+@cluster_wide
 def pod_network(session: Session) -> Steps:
     yield from converge(session, upstream(session, "calico"), mends=("node-not-ready",))
 
 
 @step
+@on_control_plane
 def schedulable(session: Session) -> Steps:
     if session.is_planned("cluster-absent"):
         return
@@ -70,6 +82,7 @@ def takes_pods(session: Session) -> None:
 
 
 @step
+@on_control_plane
 def kubeconfig(session: Session) -> Steps:
     """Copy admin.conf to the login user, never over a file that is not as we left it."""
     state, user = node_state(session), session.shell.user

@@ -1,7 +1,7 @@
 """Changes to a host's files: shown as a diff, recorded first, and made in one rename."""
 
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import file_digest
 from pathlib import Path, PurePosixPath
@@ -88,6 +88,24 @@ def write(session: Session, wanted: Wanted) -> None:
             record.files.setdefault(path, FileEntry(origin="found"))
     if changes:
         _run(session, [*keeping, _save(record), *writing], doing=f"writing {', '.join(changes)}")
+
+
+def store(session: Session, path: str, file: File | None) -> None:
+    """Replace a file of our own state, which the record does not list."""
+    step = _put(path, file) if file else f"rm -f {quote(path)}"
+    _run(session, [step], doing=f"writing {path}")
+
+
+def undo(session: Session, undone: Sequence[str]) -> None:
+    """Put each file back as it was before we came. The record is for the caller to amend."""
+    entries = read_record(session).files
+    steps = [
+        f"duplicate {quote(original)} {quote(path)}"
+        if (original := entries[path].original)
+        else f"rm -f {quote(path)}"
+        for path in undone
+    ]
+    _run(session, steps, doing=f"putting back {', '.join(undone)}")
 
 
 def withdrawn(session: Session, path: str) -> Wanted:

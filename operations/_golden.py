@@ -97,7 +97,7 @@ def _wanted(session: Session, held: Holdings, guest: Guest, image: DiskImage | N
             volumes.FIRMWARES: " ".join(sorted(image.firmwares)),
         }
     size = volumes.golden_size(guest, image.virtual_size if image else None)
-    source = volumes.direct_source(guest)
+    source = volumes.direct_source(guest, bool(session.settings.private_ca))
     volume = volumes.golden(held.ref(name), guest, source, size, home_node(session), notes)
     return volumes.in_class(volume, session.settings.volume_class)
 

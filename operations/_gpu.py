@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from pyinfra_kubevirt.checks.cluster_cards import shortfall, unseen_cards
 from pyinfra_kubevirt.cluster_state import ClusterState
 from pyinfra_kubevirt.findings import Refusal
-from pyinfra_kubevirt.kube.client import Client
+from pyinfra_kubevirt.hardware.cards import select
+from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.survey import survey_guests, survey_offers, with_environments
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_gone, wait_until
 from pyinfra_kubevirt.objects import Object, Ref, dig
@@ -14,7 +16,7 @@ from pyinfra_kubevirt.operations._cluster import KUBEVIRT, require
 from pyinfra_kubevirt.operations._kubevirt import configure
 from pyinfra_kubevirt.providers import View, provider_of
 from pyinfra_kubevirt.providers.choice import models_unknown, obstacles
-from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
+from pyinfra_kubevirt.runtime import Change, Session, Steps, check, cluster_wide, step
 from pyinfra_kubevirt.status import Status, progressing, ready, worst
 
 # The kubelet reports a new resource within ten seconds; a handler that takes longer is stale.
@@ -54,13 +56,30 @@ def provided(session: Session) -> None:
     session.judge([*provider.cluster_findings(view), *unseen_cards(view)])
 
 
+def views_of_all(session: Session) -> list[View]:
+    """Of each host in this run that has made its choice of cards. The others fail by themselves."""
+    own = view_of(session)
+
+    def of_peer(peer: Session) -> View | None:
+        with suppress(Refusal):
+            selection = select(peer.host_state, peer.settings)
+            if not any(finding.is_error for finding in selection.findings):
+                return View.of(own.cluster, peer.host_state, peer.settings)
+        return None
+
+    others = [peer for peer in session.peers if peer is not session]
+    return [own, *filter(None, concurrently(of_peer, others))]
+
+
 @step
+@cluster_wide
 def permitted(session: Session) -> Steps:
     if not session.is_planned(KUBEVIRT.absent.code):
         require(session, KUBEVIRT)
-    view = view_of(session)
-    entries = provider_of(session.settings).entries(view)
-    yield from configure(session, {view.owner: entries}, mends=("not-permitted",))
+    shares = {
+        view.owner: provider_of(view.settings).entries(view) for view in views_of_all(session)
+    }
+    yield from configure(session, shares, mends=("not-permitted",))
 
 
 @step
@@ -115,7 +134,8 @@ def _wait(session: Session, probe: Callable[[], Status]) -> None:
     if provider_of(session.settings).is_virt_handler:
         remedy = "See `kubectl -n kubevirt logs -l kubevirt.io=virt-handler`."
     if not session.sees_host:
-        remedy = f"Check the id, and that the cards are {provider_of(session.settings).drivers}. {remedy}"
+        drivers = provider_of(session.settings).drivers
+        remedy = f"Check the id, and that the cards are {drivers}. {remedy}"
     wait_until(
         session.cluster,
         probe,

@@ -8,7 +8,8 @@ from pyinfra_kubevirt.manifests import common, hostpath
 from pyinfra_kubevirt.manifests.hostpath import RESOURCE, SELINUX_TYPE
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations import _installed
-from pyinfra_kubevirt.operations._cluster import converge, upstream
+from pyinfra_kubevirt.operations._bundles import upstream
+from pyinfra_kubevirt.operations._cluster import converge
 from pyinfra_kubevirt.operations._storage import offer
 from pyinfra_kubevirt.runtime import Change, Session, Steps, cluster_wide, step
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pyinfra_kubevirt.kube.client import was_applied_by_us
+from pyinfra_kubevirt.kube.ownership import was_applied_by_us
 from pyinfra_kubevirt.kube.wait import wait_ready
 from pyinfra_kubevirt.manifests import hostpath
 from pyinfra_kubevirt.manifests.common import is_ours
@@ -37,15 +37,13 @@ METRICS = Sign("A metrics API", "apiregistration.k8s.io/v1", "APIService", "v1be
 LOCAL_PATH = Sign("local-path", "storage.k8s.io/v1", "StorageClass", "local-path")
 
 
-def listed(session: Session, api_version: str, kind: str, fields: str = "") -> list[Object]:
-    if session.is_planned("cluster-absent"):
-        return []
-    return session.cluster.list(api_version, kind, fields=fields)
+def listed(session: Session, api_version: str, kind: str) -> list[Object]:
+    return [] if session.is_planned("cluster-absent") else session.cluster.list(api_version, kind)
 
 
 def find(session: Session, sign: Sign) -> list[Object]:
-    fields = f"metadata.name={sign.name}" if sign.name else ""
-    return list(filter(sign.matches, listed(session, sign.api_version, sign.kind, fields)))
+    found = listed(session, sign.api_version, sign.kind)
+    return [each for each in found if sign.name in ("", Ref.of(each).name) and sign.matches(each)]
 
 
 def theirs(session: Session, sign: Sign) -> Object | None:

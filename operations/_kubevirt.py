@@ -1,14 +1,18 @@
 """KubeVirt: its operator, its one custom resource, and virtctl."""
 
+from functools import partial
+
 from pyinfra_kubevirt import upstream as pins
-from pyinfra_kubevirt.facts.digest import FileDigest
-from pyinfra_kubevirt.kube.client import was_applied_by_us
+from pyinfra_kubevirt.facts.digest import FileDigests
+from pyinfra_kubevirt.hostplan.paths import VIRTCTL
 from pyinfra_kubevirt.kube.errors import ApiError
-from pyinfra_kubevirt.kube.wait import status_with_pods, wait_until
+from pyinfra_kubevirt.kube.ownership import was_applied_by_us
+from pyinfra_kubevirt.kube.wait import wait_until
 from pyinfra_kubevirt.manifests import kubevirt as manifests
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations import _files, _hyperconverged
-from pyinfra_kubevirt.operations._cluster import KUBEVIRT, compare, converge, described, upstream
+from pyinfra_kubevirt.operations._bundles import upstream
+from pyinfra_kubevirt.operations._cluster import KUBEVIRT, compare, converge, described, judge_for
 from pyinfra_kubevirt.operations._installed import (
     KUBEVIRT_OPERATOR,
     find,
@@ -21,7 +25,6 @@ from pyinfra_kubevirt.runtime import Change, Session, Steps, cluster_wide, step
 from pyinfra_kubevirt.runtime.downloads import fetch, sha256_of, unverified
 from pyinfra_kubevirt.status import Status, progressing
 
-VIRTCTL = "/usr/local/bin/virtctl"
 _CONFLICTS_TOLERATED = 20
 
 
@@ -31,7 +34,7 @@ def operator(session: Session) -> Steps:
     if _hyperconverged.owner(session):
         session.log("OpenShift Virtualization is installed, and is used as it is")
     elif not is_theirs(session, KUBEVIRT_OPERATOR, *_resources(session)):
-        yield from converge(session, upstream(session, "kubevirt"))
+        yield from converge(session, upstream(session, "kubevirt"), overlaps=True)
 
 
 @step
@@ -39,13 +42,13 @@ def operator(session: Session) -> Steps:
 def custom_resource(session: Session) -> Steps:
     has_our_operator = any(map(was_applied_by_us, find(session, KUBEVIRT_OPERATOR)))
     version = session.settings.kubevirt_version if has_our_operator else None
-    yield from configure(session, {}, version=version)
+    yield from configure(session, {}, version=version, overlaps=True)
 
 
 @step
 def virtctl(session: Session) -> Steps:
     download = pins.virtctl(session.settings, session.host_state.machine)
-    installed = session.fact(FileDigest, VIRTCTL)
+    [installed] = session.fact(FileDigests, (VIRTCTL,))
     if installed is None or installed != (download.sha256 or sha256_of(fetch(download))):
         session.judge(unverified(download))
         yield Change(f"install {download.path} as {VIRTCTL}")
@@ -57,6 +60,7 @@ def configure(
     devices: manifests.Shares,
     *,
     version: str | None = None,
+    overlaps: bool = False,
     mends: tuple[str, ...] = (),
 ) -> Steps:
     """Bring the CR in line with the settings and `devices`, and wait until that is rolled out."""
@@ -91,7 +95,11 @@ def configure(
     elif live is not None and status_of(live).is_ready and version in (None, _version(live)):
         return
     if not session.previewing:
-        _wait_rolled_out(session, Ref.of(difference.wanted), version)
+        wait = partial(_wait_rolled_out, session, Ref.of(difference.wanted), version)
+        if overlaps:
+            session.in_due_course(wait)
+        else:
+            wait()
 
 
 def _resources(session: Session) -> list[Object]:
@@ -104,12 +112,12 @@ def _version(kubevirt: Object | None) -> str | None:
 
 
 def _wait_rolled_out(session: Session, ref: Ref, version: str | None) -> None:
-    client = session.cluster
+    client, judge = session.cluster, judge_for(session)
 
     def probe() -> Status:
         # The version first: it is written before the components are ready.
         running = _version(client.get(ref))
-        status = status_with_pods(client, ref)
+        status = judge(client, ref)
         if status.is_ready and version not in (None, running):
             return progressing(f"it runs {running}, not {version}")
         return status

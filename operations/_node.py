@@ -2,6 +2,7 @@
 
 from shlex import join
 
+from pyinfra_kubevirt import proxy
 from pyinfra_kubevirt.facts.kubeadm import NodeSetup
 from pyinfra_kubevirt.hostplan import node, paths
 from pyinfra_kubevirt.hostplan.files import File
@@ -14,13 +15,44 @@ from pyinfra_kubevirt.templates import render
 
 
 def node_state(session: Session) -> NodeState:
-    return session.fact(NodeSetup, repository_url(session.settings), session.shell.user)
+    settings = session.settings
+    return session.fact(
+        NodeSetup, repository_url(settings), session.shell.user, proxy.exports(settings)
+    )
 
 
 def note_service(session: Session, name: str) -> None:
     is_enabled = node_state(session).service(name).is_enabled
     with _files.recording(session) as record:
         record.enabled_before.setdefault(name, is_enabled)
+
+
+def kubelet_runs(session: Session, mends: tuple[str, ...]) -> Steps:
+    kubelet = node_state(session).service("kubelet")
+    if not (kubelet.is_enabled and kubelet.is_active):
+        session.plan(*mends)
+        yield Change("start the kubelet, now and at boot")
+        note_service(session, "kubelet")
+        session.shell.run("systemctl enable --quiet --now kubelet", doing="starting the kubelet")
+
+
+@step
+def private_ca(session: Session) -> Steps:
+    given = session.settings.private_ca
+    wanted = (
+        {paths.PRIVATE_CA: File.of(given)} if given else _files.withdrawn(session, paths.PRIVATE_CA)
+    )
+    if not (_files.differing(session, wanted) or node_state(session).lacks_private_ca):
+        return
+    yield Change(f"{'trust' if given else 'stop trusting'} the CA in {paths.PRIVATE_CA}")
+    _files.write(session, wanted)
+    refresh_trust(session)
+
+
+def refresh_trust(session: Session) -> None:
+    # Where the program is missing, installing its package does the same.
+    script = "! command -v update-ca-certificates || update-ca-certificates --fresh"
+    session.shell.run(script, doing="updating the trusted CAs")
 
 
 @step

@@ -4,6 +4,7 @@ from base64 import b64decode
 from collections.abc import Iterator
 from shlex import join
 
+from pyinfra_kubevirt import proxy
 from pyinfra_kubevirt.facts.kubeadm import fetch_key
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.hostplan import openpgp, packages, paths
@@ -86,7 +87,8 @@ def kubernetes(session: Session) -> Steps:
 def _fetched(session: Session) -> bytes:
     url = packages.repository_url(session.settings)
     # A pipe would hide curl's status, so its complaint stands for it.
-    result = session.shell.attempt(f"{fetch_key(url, 60)} | base64 -w0", secret=True)
+    script = f"{proxy.exports(session.settings)}{fetch_key(url, 60)} | base64 -w0"
+    result = session.shell.attempt(script, secret=True)
     if result.stderr.strip() or not result.stdout:
         raise Refusal.of(
             "download-failed",

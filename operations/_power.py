@@ -142,21 +142,21 @@ def resume_guests(session: Session) -> Steps:
     """Start the guests that an interrupted run stopped."""
     if session.is_planned("cluster-absent"):
         return
-    if owed := _owed(session.cluster):
+    if owed := [vm for vm in _owed(session.cluster) if not _lives_elsewhere(session, vm)]:
         yield Change(f"start {', '.join(vm.name for vm in owed)}, left off by an interrupted run")
         for vm in owed:
             keep_promise(session, vm)
 
 
 def running_guests(session: Session) -> list[str]:
-    return [f"{ref.namespace}/{ref.name}" for ref in map(Ref.of, _instances_here(session))]
+    return [f"{ref.namespace}/{ref.name}" for ref in map(Ref.of, instances_here(session))]
 
 
 def shut_down_for_reboot(session: Session) -> None:
     """Call with consent, right before the reboot. The guests come back with no further help."""
     client = session.cluster
     machines = []
-    for vmi in _instances_here(session):
+    for vmi in instances_here(session):
         ref = Ref.of(vmi)
         if vm := client.get(Ref(API, "VirtualMachine", ref.name, ref.namespace)):
             machines.append((vm, is_stopped(vm, vmi)))
@@ -179,6 +179,12 @@ def shut_down_for_reboot(session: Session) -> None:
     session.judge(replace(finding, severity=Severity.WARNING) for finding in findings)
 
 
+def _lives_elsewhere(session: Session, vm: Ref) -> bool:
+    homes = session.roster.homes.get(session.previewing, {})
+    is_ours = vm.namespace == session.settings.vm_namespace
+    return is_ours and homes.get(vm.name, session.host) is not session.host
+
+
 def _requested(vm: Object | None) -> list[str]:
     return [each["action"] for each in dig(vm, "status", "stateChangeRequests", default=[])]
 
@@ -187,7 +193,7 @@ def _owed(client: Client) -> list[Ref]:
     return [Ref.of(vm) for vm in client.list(API, "VirtualMachine") if is_owed_a_start(vm)]
 
 
-def _instances_here(session: Session) -> list[Object]:
+def instances_here(session: Session) -> list[Object]:
     try:
         instances = session.cluster.list(API, "VirtualMachineInstance")
     except Refusal as refusal:

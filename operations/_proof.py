@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from pyinfra_kubevirt import proofs
 from pyinfra_kubevirt.checks import host as host_checks
 from pyinfra_kubevirt.checks.guest_runtime import driver_after, driver_during
-from pyinfra_kubevirt.cluster_state import ClusterState
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.hardware.pci import PciDevice
 from pyinfra_kubevirt.kube.survey import survey_guests
@@ -16,11 +15,11 @@ from pyinfra_kubevirt.manifests.common import managed, namespace
 from pyinfra_kubevirt.objects import Ref
 from pyinfra_kubevirt.operations import _proof_guest as guest
 from pyinfra_kubevirt.operations._cluster import KUBEVIRT, converge, require
-from pyinfra_kubevirt.operations._gpu import view_of, view_with_holders
+from pyinfra_kubevirt.operations._gpu import view_of, view_with_holders, views_of_all
 from pyinfra_kubevirt.providers import Offer, View, provider_of
 from pyinfra_kubevirt.providers.choice import card_offers, functions_with, request_for
 from pyinfra_kubevirt.providers.standing import places, proof_key, recorded, route, standings
-from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.runtime import Change, Session, Steps, cluster_wide, step
 
 _MENDS = ("proof-missing", "proof-postponed")
 _WHO = "the proof guest"
@@ -39,9 +38,14 @@ def no_leftovers(session: Session) -> Steps:
 
 
 @step
+@cluster_wide
 def home(session: Session) -> Steps:
-    view = View.of(ClusterState(), session.host_state, session.settings)
-    needed = managed(provider_of(session.settings).objects(view, proofs.NAMESPACE))
+    by_ref = {
+        Ref.of(obj): obj
+        for view in views_of_all(session)
+        for obj in provider_of(view.settings).objects(view, proofs.NAMESPACE)
+    }
+    needed = managed(list(by_ref.values()))
     mends = ("not-permitted",) if needed else ()
     yield from converge(session, [namespace(proofs.NAMESPACE), *needed], mends=mends)
 
@@ -77,7 +81,7 @@ def proven(session: Session) -> Steps:
 def _guests_needed(session: Session, view: View, offer: Offer) -> int:
     """A guest cannot pick its card, so reaching every free one takes a guest for each."""
     provider, cards = provider_of(view.settings), standings(view, offer)
-    takers = [*provider.holders(view, offer), *view.cluster.waiting_for(offer.resource)]
+    takers = [*provider.holders(view, offer), *view.cluster.waiting_for(offer.resource, view.node)]
     free = provider.advertised(view, offer) - len(takers)
     # A QEMU outside the cluster holds a card that the kubelet still believes is free.
     outsiders = [

@@ -8,7 +8,7 @@ from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.survey import survey_launcher
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_gone, wait_ready, wait_until
-from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.status import Phase, Status, progressing, ready
 
@@ -55,8 +55,9 @@ def tear_down_after_failure(session: Session) -> None:
 
 def _ours(session: Session, api_version: str, kind: str) -> list[Ref]:
     """Those of this host's nodes: another host may be proving its own just now."""
-    label = f"{proofs.NODE_LABEL} in ({','.join(map(proofs.short_name, session.node_names))})"
-    return list(map(Ref.of, session.cluster.list(api_version, kind, proofs.NAMESPACE, label)))
+    found = session.cluster.list(api_version, kind, proofs.NAMESPACE)
+    names = set(map(proofs.short_name, session.node_names))
+    return [Ref.of(o) for o in found if dig(o, "metadata", "labels", proofs.NODE_LABEL) in names]
 
 
 def _launcher(client: Client, vmi: Object) -> Object:

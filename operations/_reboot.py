@@ -11,9 +11,11 @@ from pyinfra_kubevirt.checks.host import MENDED_BY_HOST_STAGE
 from pyinfra_kubevirt.facts.boot import BootSetup
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.hostplan import boot, paths
+from pyinfra_kubevirt.hostplan.join import has_joined
 from pyinfra_kubevirt.hostplan.kubeadm import Progress
 from pyinfra_kubevirt.kube.errors import UNREACHABLE, ApiError
 from pyinfra_kubevirt.operations import _boot, _files
+from pyinfra_kubevirt.operations._members import turn_to_reboot
 from pyinfra_kubevirt.operations._node import node_state
 from pyinfra_kubevirt.operations._power import resume_guests, running_guests, shut_down_for_reboot
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
@@ -65,9 +67,10 @@ def if_owed(session: Session) -> Steps:
         return
     first = f"shut down {', '.join(guests)} and " if guests else ""
     yield Change(f"{first}reboot, because {because}")
-    if guests:
-        shut_down_for_reboot(session)
-    _reboot(session, boot_id)
+    with turn_to_reboot(session, guests, _has_cluster(session)):
+        if guests:
+            shut_down_for_reboot(session)
+        _reboot(session, boot_id)
     if remaining := reasons(session):
         raise _did_not_help(session, " and ".join(remaining))
     if session.settings.allow_guest_shutdown and _has_cluster(session):
@@ -120,12 +123,17 @@ def _risks(session: Session) -> Iterator[Finding]:
 
 
 def _has_cluster(session: Session) -> bool:
-    return node_state(session).cluster.progress is Progress.INITIALISED
+    if not session.settings.builds_cluster:
+        return True
+    state = node_state(session)
+    if session.is_worker:
+        return has_joined(state.cluster)
+    return state.cluster.progress is Progress.INITIALISED and state.service("kubelet").is_active
 
 
 def _guests(session: Session) -> list[str]:
     """A cluster that is down lists none. Their QEMU processes still count."""
-    if not (_has_cluster(session) and node_state(session).service("kubelet").is_active):
+    if not _has_cluster(session):
         return []
     try:
         return running_guests(session)

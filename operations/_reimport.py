@@ -5,6 +5,7 @@ The order is: a complete new disk, a clean stop, the swap, the old disk's remova
 
 from dataclasses import dataclass
 
+from pyinfra_kubevirt.cluster_state import SELECTED_NODE
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.manifests import volumes
 from pyinfra_kubevirt.manifests.guest import instance_of, vm_ref, volume_name, volumes_of
@@ -77,7 +78,7 @@ def plan_rebuild(session: Session, held: Holdings, guest: Guest) -> Rebuild:
             session.judge(room(session, {"new disk": bytes_of([golden])}))
     # The copy must be whole before the old disk goes, so it cannot wait for its guest.
     claim = session.cluster.get(Ref("v1", "PersistentVolumeClaim", old.name, old.namespace))
-    node = home_node(session) or volumes.note(claim, volumes.SELECTED_NODE)
+    node = home_node(session) or volumes.note(claim, SELECTED_NODE)
     wanted = volumes.in_class(volumes.clone(new, golden, node), session.settings.volume_class)
     return Rebuild(ref, old, held.volumes.get(current), fresh, wanted)
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from pyinfra_kubevirt import proxy
 from pyinfra_kubevirt.checks.guest_image import image_is_whole
+from pyinfra_kubevirt.cluster_state import SELECTED_NODE
 from pyinfra_kubevirt.facts.images import (
     ImageFile,
     ImageFiles,
@@ -50,7 +52,7 @@ def staleness(session: Session, guest: Guest, golden: Object) -> str:
     """Why a golden volume may no longer hold the guest's image; empty if it does."""
     if guest.image_sha256 and guest.image_sha256 != volumes.note(golden, volumes.DIGEST):
         return "was not imported under the sha256 that is now set"
-    node = volumes.note(golden, volumes.SELECTED_NODE)
+    node = volumes.note(golden, SELECTED_NODE)
     is_from_here = guest.image_local_path or node in session.node_names
     if is_from_here and stamp_of(session, guest) not in ("", volumes.note(golden, volumes.STAMP)):
         return "has been modified since it was imported"
@@ -114,7 +116,8 @@ def _examine_url(session: Session, guest: Guest, url: str) -> Source:
             Severity.UNCHECKED,
         )
         return Source(None, (unseen,))
-    download = parse_download(session.shell.attempt(download_command(url), secret=True).stdout)
+    script = proxy.exports(session.settings) + download_command(url)
+    download = parse_download(session.shell.attempt(script, secret=True).stdout)
     if download.error:
         is_curl_absent = "curl: not found" in download.error
         unreachable = Finding(
@@ -143,7 +146,7 @@ def _reader(session: Session, location: str) -> Read:
     def read(spans: Sequence[Span]) -> list[bytes]:
         if not any(length for _, length in spans):
             return [b""] * len(spans)
-        command = spans_command(location, spans)
+        command = proxy.exports(session.settings) + spans_command(location, spans)
         return parse_spans(session.shell.read(command, doing="reading the image", secret=True))
 
     return read

@@ -2,10 +2,11 @@
 
 from pyinfra_kubevirt.checks.cluster_parts import STORAGE, is_default_class, storage_part
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
-from pyinfra_kubevirt.kube.client import was_applied_by_us
+from pyinfra_kubevirt.kube.ownership import was_applied_by_us
 from pyinfra_kubevirt.manifests import addons, nfs
 from pyinfra_kubevirt.objects import Object, Ref, dig
-from pyinfra_kubevirt.operations._cluster import converge, upstream
+from pyinfra_kubevirt.operations._bundles import upstream
+from pyinfra_kubevirt.operations._cluster import converge
 from pyinfra_kubevirt.operations._installed import LOCAL_PATH, is_theirs, listed
 from pyinfra_kubevirt.runtime import Session, Steps, check, cluster_wide, step
 
@@ -89,7 +90,8 @@ def offer(session: Session, objects: list[Object]) -> Steps:
     else:
         addons.make_default(wanted)
     is_missing = not any(map(storage_part(session.settings).matches, classes))
-    yield from converge(session, objects, mends=(STORAGE.absent.code,) if is_missing else ())
+    mends = (STORAGE.absent.code,) if is_missing else ()
+    yield from converge(session, objects, overlaps=True, mends=mends)
 
 
 def _classes(session: Session) -> list[Object]:

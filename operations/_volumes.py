@@ -6,16 +6,17 @@ from pyinfra_kubevirt.checks.cluster_parts import storage_part
 from pyinfra_kubevirt.checks.guest_image import room_for
 from pyinfra_kubevirt.facts.images import FreeSpace
 from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.hostplan.paths import LOCAL_PATH
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_gone, wait_until
 from pyinfra_kubevirt.manifests import volumes
 from pyinfra_kubevirt.manifests.addons import LOCAL_PATH_CLASS
 from pyinfra_kubevirt.manifests.guest import API, volumes_of
 from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
+from pyinfra_kubevirt.operations import _kept
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.settings.guests import Guest
 from pyinfra_kubevirt.status import Phase, Status, failed, ready, worst
 
-_LOCAL_PATH = "/opt/local-path-provisioner"
 _SLOWEST_BYTES_A_SECOND = 5 << 20
 _RESTARTS_TOLERATED = 2
 
@@ -26,6 +27,7 @@ class Holdings:
     def __init__(self, session: Session) -> None:
         self.namespace = session.settings.vm_namespace
         self.volumes = self._by_name(session, volumes.API, "DataVolume")
+        self.volumes |= {Ref.of(each).name: each for each in _kept.planned_volumes(session)}
         self.machines = self._by_name(session, API, "VirtualMachine")
 
     def ref(self, name: str) -> Ref:
@@ -54,7 +56,7 @@ class Holdings:
         )
 
     def _by_name(self, session: Session, api_version: str, kind: str) -> dict[str, Object]:
-        if session.is_planned("cluster-absent"):
+        if session.is_planned("cluster-absent") or not session.settings.all_guests:
             return {}
         found = session.cluster.list(api_version, kind, self.namespace)
         return {each["metadata"]["name"]: each for each in found}
@@ -80,9 +82,9 @@ def room(session: Session, needs: dict[str, int]) -> Iterator[Finding]:
         classes = filter(part.matches, session.cluster.list(part.api_version, part.kind))
         if not any(each["provisioner"].endswith("/local-path") for each in classes):
             return
-    space = session.fact(FreeSpace, _LOCAL_PATH)
+    space = session.fact(FreeSpace, LOCAL_PATH)
     if space.total:
-        yield from room_for(needs, _LOCAL_PATH, space.free, space.total)
+        yield from room_for(needs, LOCAL_PATH, space.free, space.total)
 
 
 def volume_status(session: Session, ref: Ref) -> Status:

@@ -4,6 +4,7 @@ from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.manifests.guest import vm_ref
 from pyinfra_kubevirt.operations._cluster import CDI, require
 from pyinfra_kubevirt.operations._cycles import run_cycles
+from pyinfra_kubevirt.operations._placement import guests_of_the_cluster
 from pyinfra_kubevirt.operations._power import existing
 from pyinfra_kubevirt.operations._reimport import plan_rebuild, run_rebuild
 from pyinfra_kubevirt.operations._runtime import examine_guest
@@ -25,6 +26,8 @@ def cycle(session: Session) -> Steps:
     """Stop and start each guest `lifecycle_cycles` times, and leave it as it was found."""
     settings = session.settings
     names = ", ".join(guest.name for guest in settings.all_guests)
+    if not names:
+        return
     if not settings.lifecycle_cycles:
         raise Refusal.of(
             "cycles-not-set",
@@ -42,13 +45,16 @@ def reimport(session: Session) -> Steps:
     """Rebuild the disk of each guest that `confirm_reimport` names. What is on it is lost."""
     guests = {guest.name: guest for guest in session.settings.all_guests}
     confirmed = session.settings.confirm_reimport
-    if not confirmed or not set(confirmed) <= guests.keys():
+    known = guests_of_the_cluster(session)
+    if not confirmed or not set(confirmed) <= set(known):
         raise Refusal.of(
             "reimport-not-confirmed",
             f"this destroys a guest's disk, and confirm_reimport names "
-            f"{', '.join(confirmed) or 'none'}; the guests are {', '.join(guests)}",
+            f"{', '.join(confirmed) or 'none'}; the guests are {', '.join(known)}",
             "Add --data confirm_reimport=NAME. With --dry it shows what would be lost.",
         )
+    if not (confirmed := tuple(name for name in confirmed if name in guests)):
+        return
     require(session, CDI)
     held = Holdings(session)
     plans = [plan_rebuild(session, held, guests[name]) for name in confirmed]

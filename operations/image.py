@@ -5,17 +5,20 @@ from secrets import token_hex
 from pyinfra_kubevirt.checks.cluster_parts import storage_part
 from pyinfra_kubevirt.checks.guest_image import minio_image_exists
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
+from pyinfra_kubevirt.kube.wait import status_with_pods, wait_until
 from pyinfra_kubevirt.manifests import minio
-from pyinfra_kubevirt.manifests.cdi import cdi
+from pyinfra_kubevirt.manifests.cdi import CDI_RESOURCE, authority, cdi
 from pyinfra_kubevirt.manifests.common import is_ours, namespace
 from pyinfra_kubevirt.manifests.secrets import revealed
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations import _hyperconverged, _installed
-from pyinfra_kubevirt.operations._cluster import CDI, converge, require, upstream
+from pyinfra_kubevirt.operations._bundles import upstream
+from pyinfra_kubevirt.operations._cluster import CDI, converge, require
 from pyinfra_kubevirt.operations._golden import plan_imports, run_import
 from pyinfra_kubevirt.operations._sources import staleness, stamp_of
 from pyinfra_kubevirt.operations._volumes import Holdings
 from pyinfra_kubevirt.runtime import Change, Session, Steps, cluster_wide, step
+from pyinfra_kubevirt.status import Status, progressing, worst
 
 
 @step
@@ -26,7 +29,7 @@ def cdi_operator(session: Session) -> Steps:
         require(session, storage_part(session.settings))
     resources = _installed.listed(session, CDI.api_version, CDI.kind)
     if not _installed.is_theirs(session, _installed.CDI_OPERATOR, *resources):
-        yield from converge(session, upstream(session, "cdi"))
+        yield from converge(session, upstream(session, "cdi"), overlaps=True)
 
 
 @step
@@ -41,7 +44,26 @@ def cdi_resource(session: Session) -> Steps:
         problem = "OpenShift Virtualization has not deployed its CDI yet"
         raise Refusal.of("cdi-absent", problem, "See `oc describe hco -A`, then run again.")
     gates = tuple(dig(live, "spec", "config", "featureGates", default=()))
-    yield from converge(session, [cdi(gates)], mends=() if live else ("cdi-absent",))
+    wanted = cdi(session.settings, gates)
+    yield from converge(session, [wanted], overlaps=True, mends=() if live else ("cdi-absent",))
+    if not (session.previewing or _installed.theirs(session, _installed.CDI_OPERATOR)):
+        session.in_due_course(lambda: _wait_upgraded(session))
+
+
+def _wait_upgraded(session: Session) -> None:
+    """Right after its operator is replaced, CDI still calls itself ready."""
+    client, version = session.cluster, session.settings.cdi_version
+
+    def probe() -> Status:
+        running = dig(client.get(CDI_RESOURCE), "status", "observedVersion")
+        if running != version:
+            return worst(
+                [progressing(f"it runs {running}"), status_with_pods(client, CDI_RESOURCE)]
+            )
+        return status_with_pods(client, CDI_RESOURCE)
+
+    timeout = session.settings.wait_timeout
+    wait_until(client, probe, what=f"CDI {version}", timeout=timeout, wake_on=[CDI_RESOURCE])
 
 
 @step
@@ -85,7 +107,8 @@ def golden(session: Session) -> Steps:
     if imports := plan_imports(session, held, lacking):
         session.plan("golden-image-absent")
         yield Change("\n    and ".join(map(str, imports)))
-        session.cluster.apply(namespace(held.namespace))
+        for needed in (namespace(held.namespace), *authority(session.settings)):
+            session.cluster.apply(needed)
         for each in imports:
             run_import(session, each)
 

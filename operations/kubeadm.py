@@ -10,10 +10,11 @@ from pyinfra_kubevirt.hostplan.kubeadm import Progress
 from pyinfra_kubevirt.hostplan.record import ClusterEntry
 from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.operations import _files
-from pyinfra_kubevirt.operations._node import node_state, note_service
-from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.operations._join import join
+from pyinfra_kubevirt.operations._node import kubelet_runs, node_state, note_service
+from pyinfra_kubevirt.runtime import Change, Session, Steps, on_control_plane, step
 
-__all__ = ["init"]
+__all__ = ["init", "join"]
 
 # Each add-on's phase, the setting that disables it, and the object that the phase makes last.
 _ADDONS = (
@@ -27,6 +28,7 @@ _ADDONS = (
 
 
 @step
+@on_control_plane
 def init(session: Session) -> Steps:
     """Make this host the control plane of the cluster that the settings describe.
 
@@ -44,12 +46,7 @@ def init(session: Session) -> Steps:
     if state.cluster.progress is not Progress.INITIALISED:
         yield from _initialise(session, config)
         return
-    kubelet = state.service("kubelet")
-    if not (kubelet.is_enabled and kubelet.is_active):
-        session.plan("api-unreachable")
-        yield Change("start the kubelet, now and at boot")
-        note_service(session, "kubelet")
-        session.shell.run("systemctl enable --quiet --now kubelet", doing="starting the kubelet")
+    yield from kubelet_runs(session, mends=("api-unreachable",))
     if _is_ours(session):
         _warn_of_unused_settings(session, config)
         yield from _add_missing_addons(session, documents["ClusterConfiguration"])

@@ -8,9 +8,10 @@ from pyinfra_kubevirt.checks.cluster import STACK
 from pyinfra_kubevirt.checks.guests import GUESTS
 from pyinfra_kubevirt.cluster_state import ClusterState, full_name, guest_of
 from pyinfra_kubevirt.findings import Finding, Severity
-from pyinfra_kubevirt.kube.client import was_applied_by_us
+from pyinfra_kubevirt.kube.ownership import was_applied_by_us
 from pyinfra_kubevirt.kube.survey import survey
 from pyinfra_kubevirt.manifests.common import is_ours
+from pyinfra_kubevirt.operations._placement import place_guests
 from pyinfra_kubevirt.operations._summary import summary
 from pyinfra_kubevirt.runtime import Session, check
 
@@ -26,6 +27,7 @@ def host(session: Session, checks: Sequence[host_checks.HostCheck]) -> None:
 @check
 def stack(session: Session) -> None:
     """Judge the host and the cluster, then sum up what was seen."""
+    place_guests(session)
     state, settings = session.host_state, session.settings
     cluster = survey(
         session.cluster, session.node_name if session.sees_host else settings.node_name

@@ -20,6 +20,7 @@ from pyinfra_kubevirt.operations._cluster import CDI, KUBEVIRT, converge, requir
 from pyinfra_kubevirt.operations._endpoints import endpoint
 from pyinfra_kubevirt.operations._golden import mismatches
 from pyinfra_kubevirt.operations._gpu import view_of
+from pyinfra_kubevirt.operations._placement import guests_of_the_cluster, place_guests
 from pyinfra_kubevirt.operations._volumes import (
     Holdings,
     bytes_of,
@@ -43,8 +44,9 @@ _POOL = Part(
 
 @check
 def configured(session: Session) -> None:
-    """Refuse if the settings describe no guest."""
-    if not session.settings.has_guests:
+    """Refuse if the settings describe no guest. In a group, find those that live on this host."""
+    place_guests(session)
+    if not guests_of_the_cluster(session):
         raise Refusal.of(
             "no-guest",
             "the settings describe no guest",

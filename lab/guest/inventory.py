@@ -35,6 +35,9 @@ KUBEADM_OVERRIDES = {
             "kubernetesAPICall": PATIENCE,
         },
     },
+    "JoinConfiguration": {
+        "timeouts": {"kubeletHealthCheck": PATIENCE, "tlsBootstrap": PATIENCE},
+    },
     "ClusterConfiguration": {
         "encryptionAlgorithm": "ECDSA-P256",
         "apiServer": {
@@ -55,7 +58,7 @@ KUBEADM_OVERRIDES = {
         "scheduler": _component({"leader-elect": "false"}),
         "etcd": {"local": {"imageTag": ETCD_TAG}},
     },
-    "KubeletConfiguration": {"serializeImagePulls": False, "runtimeRequestTimeout": PATIENCE},
+    "KubeletConfiguration": {"runtimeRequestTimeout": PATIENCE},
     "KubeProxyConfiguration": {"mode": "nftables"},
 }
 

@@ -114,7 +114,7 @@ class Guest:
     def plug_oversized_device(self) -> None:
         """Add a device with a BAR that the kernel cannot assign, until the guest is stopped."""
         self.monitor("device_add", **hardware.OVERSIZED_DEVICE)
-        # The device shows before its BARs are placed. Those that fit are placed after the large one.
+        # The device shows before its BARs are placed. Those that fit come after the large one.
         seen = f"grep -qv -m1 '^0x0* ' /sys/bus/pci/devices/{hardware.OVERSIZED_ADDRESS}/resource"
         self.wait_until("the device", lambda: self.ssh(seen).returncode == 0)
 

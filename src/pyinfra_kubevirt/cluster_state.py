@@ -6,10 +6,12 @@ from functools import cached_property
 
 from pyinfra_kubevirt import slices
 from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
+from pyinfra_kubevirt.stragglers import node_of, only_stragglers_remain, pinned_node
 
 Objects = tuple[Object, ...]
 
 CREATED_BY = "kubevirt.io/created-by"
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
 def full_name(obj: Object) -> str:
@@ -47,6 +49,11 @@ def environment_key(resource: str) -> str:
     return "PCI_RESOURCE_" + resource.upper().replace("/", "_").replace(".", "_")
 
 
+def volume_node(volume: Object) -> str | None:
+    node: str | None = dig(volume, "metadata", "annotations", SELECTED_NODE)
+    return node
+
+
 def guest_of(launcher: Object) -> str:
     owners = dig(launcher, "metadata", "ownerReferences", default=[launcher["metadata"]])
     return f"{launcher['metadata']['namespace']}/{owners[0]['name']}"
@@ -59,6 +66,7 @@ class ClusterState:
     cdi: Object | None = None
     workloads: Objects = ()
     """The Deployments and DaemonSets of the stack."""
+    daemon_pods: Objects = ()
     storage_classes: Objects = ()
     storage_profiles: Objects = ()
     vms: Objects = ()
@@ -80,6 +88,12 @@ class ClusterState:
 
     def node(self, name: str) -> Object | None:
         return next((node for node in self.nodes if node["metadata"]["name"] == name), None)
+
+    def only_others_lag(self, obj: Object, node: str) -> bool:
+        """Whether an add-on that is not ready lacks nothing but its pods on other nodes."""
+        return self.node(node) is not None and only_stragglers_remain(
+            obj, self.workloads, self.daemon_pods, lambda pod: node_of(pod) != node
+        )
 
     def proof_record(self, ref: Ref) -> Object | None:
         return next((each for each in self.proofs if Ref.of(each) == ref), None)
@@ -141,8 +155,8 @@ class ClusterState:
                     found[device.address] = guests.get(name, name)
         return found
 
-    def waiting_for(self, resource: str) -> list[str]:
-        """A guest's name for each unit that it is about to take, on whichever node."""
+    def waiting_for(self, resource: str, node: str | None = None) -> list[str]:
+        """A guest's name for each unit that it is about to take, if it can take it on `node`."""
         placed = {
             guest_of(pod) for pod in self.launchers if is_live(pod) and dig(pod, "spec", "nodeName")
         }
@@ -156,8 +170,17 @@ class ClusterState:
             name
             for name, spec in wanting.items()
             for asked in devices_asked(spec)
-            if asked == resource and name not in placed
+            if asked == resource
+            and name not in placed
+            and (node is None or self.home_of(name, spec) in (None, node))
         ]
+
+    def home_of(self, guest: str, spec: Object) -> str | None:
+        """The one node that an instance can run on, by its affinity or by its disks."""
+        namespace = guest.partition("/")[0]
+        disks = {f"{namespace}/{dig(v, 'dataVolume', 'name')}" for v in spec.get("volumes", [])}
+        nodes = (volume_node(each) for each in self.data_volumes if full_name(each) in disks)
+        return pinned_node(spec) or next(filter(None, nodes), None)
 
 
 def _is_meant_to_run(vm: Object) -> bool:

@@ -56,13 +56,13 @@ def _by_condition(type_: str) -> Callable[[Object], Status]:
     return rule
 
 
-def _is_stale(obj: Object) -> bool:
+def is_stale(obj: Object) -> bool:
     observed = dig(obj, "status", "observedGeneration", default=0)
     return bool(observed < dig(obj, "metadata", "generation", default=1))
 
 
 def _counted(obj: Object, wanted: int, **fields: str) -> Status:
-    if _is_stale(obj):
+    if is_stale(obj):
         return progressing("not seen by its controller yet")
     for word, field in fields.items():
         if (count := dig(obj, "status", field, default=0)) != wanted:
@@ -165,7 +165,7 @@ def _settled(obj: Object) -> Status:
 
 def _kubevirt(obj: Object) -> Status:
     status = _operated(obj)
-    if status.is_ready and _is_stale(obj):
+    if status.is_ready and is_stale(obj):
         return progressing("the new configuration is not rolled out yet")
     return status
 

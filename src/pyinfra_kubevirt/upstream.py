@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pyinfra_kubevirt.settings import Settings
+from pyinfra_kubevirt.settings.cluster import SourceSettings
 
 _RAW = "https://raw.githubusercontent.com"
 _KUBEVIRT = "https://github.com/kubevirt/kubevirt/releases/download/{version}/"
@@ -54,10 +55,32 @@ class Download:
     source: str
     """A URL, or a file on the controller."""
     sha256: str | None
+    network: SourceSettings
+    """The proxy and the CA to fetch it with."""
+
+
+def components(settings: Settings) -> list[str]:
+    """Those that site installs, unless the cluster has its own."""
+    storage = settings.storage_provisioner
+    is_unsaid = not (storage or settings.storage_class or settings.platform == "openshift")
+    wanted = {
+        "calico": settings.builds_cluster,
+        "local-path": is_unsaid or storage == "local-path",
+        "hostpath-provisioner": storage == "hostpath",
+        "kubevirt": True,
+        "cdi": True,
+        "metrics-server": settings.metrics_server,
+        "metallb": bool(settings.metallb_addresses),
+    }
+    return [component for component, is_wanted in wanted.items() if is_wanted]
+
+
+def version_of(settings: Settings, component: str) -> str:
+    return str(getattr(settings, f"{component.replace('-', '_')}_version"))
 
 
 def manifest(settings: Settings, component: str) -> Download:
-    version = getattr(settings, f"{component.replace('-', '_')}_version")
+    version = version_of(settings, component)
     return _download(settings, component, version, _MANIFEST_URLS[component])
 
 
@@ -72,4 +95,5 @@ def _download(settings: Settings, component: str, version: str, url_pattern: str
     path = f"{component}/{version}/{url.rpartition('/')[2]}"
     mirror = settings.download_mirror
     source = f"{mirror.rstrip('/')}/{path}" if mirror else url
-    return Download(path, source, settings.download_digests.get(path) or DIGESTS.get(path))
+    digest = settings.download_digests.get(path) or DIGESTS.get(path)
+    return Download(path, source, digest, settings)

@@ -76,7 +76,7 @@ class Repository:
         files = {
             "DEBIAN/control": control,
             # Lets a test have dpkg die as at a power cut.
-            "DEBIAN/postinst": f"#!/bin/sh\n! rm /run/rig/kill-{name} 2>/dev/null || kill -9 $PPID\n",
+            "DEBIAN/postinst": f"#!/bin/sh\n! rm /run/rig/kill-{name} 2>&- || kill -9 $PPID\n",
             f"opt/{name}": version,
         }
         if program:

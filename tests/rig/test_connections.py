@@ -15,7 +15,8 @@ metadata = {"name": %r, "namespace": "default"}
 spec = {"type": "LoadBalancer", "ports": [{"port": 80}]}
 service = {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
 manifest.apply(name="Wait for an address", objects=[service])
-manifest.apply(name="Go on", objects=[{"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}])
+config_map = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}
+manifest.apply(name="Go on", objects=[config_map])
 """
 
 

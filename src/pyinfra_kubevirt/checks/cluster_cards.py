@@ -203,7 +203,7 @@ def cards_are_proven(
                     problem = (
                         f"{card} was proven at {each.proof.time}, and since then {each.outdated}"
                     )
-                if each.holder or each.proof or cluster.waiting_for(offer.resource):
+                if each.holder or each.proof or cluster.waiting_for(offer.resource, here.node):
                     remedy = "Run deploys/s06_gpu.py when the card is free."
                     yield Finding("proof-postponed", problem, remedy, Severity.UNCHECKED)
                 else:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from pyinfra_kubevirt.checks.cluster_cards import node_name
 from pyinfra_kubevirt.checks.cluster_parts import CDI, KUBEVIRT, is_default_class, storage_part
+from pyinfra_kubevirt.checks.machine import runs_guests
 from pyinfra_kubevirt.cluster_state import ClusterState, full_name, guest_of
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.state import HostState
@@ -63,7 +64,10 @@ def workloads_run(cluster: ClusterState, host: HostState, settings: Settings) ->
                 f"kubectl -n {ref.namespace} get pods,events",
                 # The rest of that namespace is not ours to judge.
                 Severity.WARNING
-                if ref.namespace == "kube-system" and ref.name not in ("calico-node", "kube-proxy")
+                if (
+                    ref.namespace == "kube-system" and ref.name not in ("calico-node", "kube-proxy")
+                )
+                or cluster.only_others_lag(workload, node_name(host, settings))
                 else Severity.ERROR,
             )
 
@@ -77,9 +81,16 @@ def kubevirt_runs(cluster: ClusterState, host: HostState, settings: Settings) ->
     developer = dig(kubevirt, "spec", "configuration", "developerConfiguration", default={})
     if not (status := status_of(kubevirt)).is_ready:
         remedy = f"kubectl -n {kubevirt['metadata']['namespace']} describe kubevirt"
-        yield Finding("kubevirt-not-ready", f"KubeVirt is not ready: {status.reason}", remedy)
-    elif nodes and not (
-        developer.get("useEmulation") or any(cluster.allocatable(_KVM, node) for node in nodes)
+        is_elsewhere = cluster.only_others_lag(kubevirt, node_name(host, settings))
+        problem = f"KubeVirt is not ready: {status.reason}"
+        severity = Severity.WARNING if is_elsewhere else Severity.ERROR
+        yield Finding("kubevirt-not-ready", problem, remedy, severity)
+    elif (
+        nodes
+        and runs_guests(host, settings)
+        and not (
+            developer.get("useEmulation") or any(cluster.allocatable(_KVM, node) for node in nodes)
+        )
     ):
         problem = f"{' or '.join(nodes)} offers no {_KVM}, so no guest can be scheduled on it"
         remedy = "Check /dev/kvm on the host, then the log of its virt-handler pod."

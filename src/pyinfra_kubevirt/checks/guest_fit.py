@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.hardware.cards import select
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.manifests.guest import launcher_memory
 from pyinfra_kubevirt.providers import Offer, View, provider_of
@@ -29,7 +30,7 @@ def guests_fit(state: HostState, settings: Settings) -> Iterator[Finding]:
 
 
 def _cards_suffice(view: View) -> Iterator[Finding]:
-    if not card_offers(view):
+    if not (card_offers(view) or select(view.host, view.settings).is_spared):
         return
     takers: dict[Offer, list[Guest]] = defaultdict(list)
     for guest in (each for each in view.settings.all_guests if each.gpus):

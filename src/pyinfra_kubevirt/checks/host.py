@@ -36,7 +36,8 @@ def on_chosen_cards(*checks: CardCheck) -> HostCheck:
     def run(state: HostState, settings: Settings) -> Iterator[Finding]:
         selection = select(state, settings)
         yield from selection.findings
-        yield from examine(checks, state, selection.cards, settings)
+        if not selection.is_spared:
+            yield from examine(checks, state, selection.cards, settings)
 
     return run
 

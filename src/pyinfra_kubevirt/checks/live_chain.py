@@ -66,6 +66,8 @@ def _with_cards_to_examine(state: HostState, settings: Settings) -> Settings:
 
 
 def _host_links(state: HostState, settings: Settings, selection: Selection) -> dict[str, Link]:
+    if selection.is_spared:
+        return {name: Link(seen="not needed: this host has no card") for name in HOST_LINKS}
     tables = " and ".join(state.iommu_tables or ())
     return {
         "firmware": Link(

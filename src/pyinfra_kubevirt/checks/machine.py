@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from ipaddress import IPv4Network
 
 from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.hardware.cards import select
 from pyinfra_kubevirt.hardware.state import HostState, Route
 from pyinfra_kubevirt.settings import Settings
 
@@ -30,9 +31,13 @@ def os_is_supported(state: HostState, settings: Settings) -> Iterator[Finding]:
         )
 
 
+def runs_guests(state: HostState, settings: Settings) -> bool:
+    return not state.is_seen or bool(settings.all_guests) or not select(state, settings).is_spared
+
+
 def kvm_is_available(state: HostState, settings: Settings) -> Iterator[Finding]:
     has_extensions = state.machine != "x86_64" or state.cpu_flags & {"vmx", "svm"}
-    if state.has_kvm and has_extensions:
+    if (state.has_kvm and has_extensions) or not runs_guests(state, settings):
         return
     if has_extensions:
         problem = "the CPU can run guests, but /dev/kvm is missing"

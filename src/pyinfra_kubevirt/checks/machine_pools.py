@@ -49,7 +49,7 @@ def pool_of(node: Object, pools: Iterable[Object]) -> str | None:
 
 def config_has_nodes(pools: list[Object], config: Object, node: Object | None) -> Iterator[Finding]:
     """`node` is the one that is known to have a card."""
-    role, names = config["metadata"]["labels"][ROLE], map(_name, reached(pools, config))
+    role, names = config["metadata"]["labels"][ROLE], [*map(_name, reached(pools, config))]
     sizes = ", ".join(f"{_name(pool)} has {size(pool)}" for pool in pools)
     if not reached(pools, config):
         yield Finding(

@@ -18,9 +18,9 @@ from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.kube.credentials import Credentials
-from pyinfra_kubevirt.kube.survey import survey
-from pyinfra_kubevirt.runtime.access import ADMIN_CONF, direct, sees_host
-from pyinfra_kubevirt.runtime.tunnel import Tunnel
+from pyinfra_kubevirt.kube.survey import survey_objects, with_environments
+from pyinfra_kubevirt.runtime.access import ADMIN_CONF, direct, sees_host, tunnelled
+from pyinfra_kubevirt.runtime.roster import Role, Roster, place_of
 from pyinfra_kubevirt.settings import Settings
 
 _KUBECONFIGS = (
@@ -37,51 +37,70 @@ done"""
 _HOSTS_AT_ONCE = 16
 _PATIENCE_SECONDS = 5
 
+_Cluster = tuple[Client, ClusterState]
+
 
 def diagnose_inventory(inventory: str, data: Sequence[str], gpus: Sequence[str]) -> list[Diagnosis]:
     chosen = [f"gpu_pci_addresses={','.join(gpus)}"] if gpus else []
     hosts = list(load(inventory, [*data, *chosen]).inventory)
-    settings = [settings_of(host) for host in hosts]
-    return list(Pool(_HOSTS_AT_ONCE).imap(_diagnose, hosts, settings))
-
-
-def _diagnose(host: Host, settings: Settings) -> Diagnosis:
-    if not sees_host(host, settings):
-        cluster = _direct_survey(settings, settings.node_name)
-        return diagnose_host(host.name, HostState(is_seen=False), settings, cluster)
+    settings = {host: settings_of(host).at(place_of(host)) for host in hosts}
+    clusters: dict[Host, _Cluster | Link] = {}
+    pool = Pool(_HOSTS_AT_ONCE)
     try:
-        shell = Onlooker(host)
-        state = shell.snapshot()
-        return diagnose_host(host.name, state, settings, _cluster(shell, state, settings))
+        # A worker has no administrator's kubeconfig, so it looks through its control plane.
+        found = {
+            host: diagnosis
+            for are_workers in (False, True)
+            if (group := [each for each in hosts if (Role.of(each) is Role.WORKER) == are_workers])
+            for host, diagnosis in zip(
+                group, pool.imap(lambda h: _diagnose(h, settings[h], clusters), group), strict=True
+            )
+        }
+    finally:
+        for host in hosts:
+            host.disconnect()
+    return [found[host] for host in hosts]
+
+
+def _diagnose(host: Host, settings: Settings, clusters: dict[Host, _Cluster | Link]) -> Diagnosis:
+    try:
+        shell = Onlooker(host) if sees_host(host, settings) else None
+        state = shell.snapshot() if shell else HostState(is_seen=False)
     except Refusal as refusal:
         links = unseen((*HOST_LINKS, *CLUSTER_LINKS), "the host was not reached")
         return Diagnosis(host.name, {"connection": Link(refusal.findings), **links})
-    finally:
-        host.disconnect()
+    if Role.of(host) is not Role.WORKER:
+        clusters[host] = _read_cluster(shell, state, settings)
+    cluster = clusters.get(Roster.of(host).control_plane)
+    if isinstance(cluster, tuple):
+        node = settings.node_name or state.hostname.lower() or None
+        return diagnose_host(host.name, state, settings, with_environments(*cluster, node))
+    away = Link(unseen="its control plane was not reached")
+    return diagnose_host(host.name, state, settings, cluster or away)
 
 
-def _direct_survey(settings: Settings, node: str | None) -> ClusterState | Link:
+def _read_cluster(shell: Onlooker | None, state: HostState, settings: Settings) -> _Cluster | Link:
     try:
-        return survey(direct(settings, lambda _: None, _PATIENCE_SECONDS), node)
+        if shell and settings.builds_cluster:
+            client = _through(shell)
+        else:
+            client = direct(settings, lambda _: None, _PATIENCE_SECONDS)
+        if client is not None:
+            return client, survey_objects(client)
     except Refusal as refusal:
         return Link(refusal.findings)
-
-
-def _cluster(shell: Onlooker, state: HostState, settings: Settings) -> ClusterState | Link:
-    if not settings.builds_cluster:
-        return _direct_survey(settings, settings.node_name or state.hostname.lower())
-    found = shell.read(_FIRST_KUBECONFIG, doing="reading a kubeconfig", secret=True)
-    origin, _, kubeconfig = found.partition("\n")
-    if origin:
-        try:
-            credentials = Credentials.from_kubeconfig(kubeconfig, origin=origin)
-            client = Client(credentials, Tunnel(shell).dial, patience=_PATIENCE_SECONDS)
-            return survey(client, settings.node_name or state.hostname.lower())
-        except Refusal as refusal:
-            return Link(refusal.findings)
     if not state.is_root:
         return Link(unseen="its credentials need root")
     if state.node.has_kubelet or state.residue:
         return Link(unseen="this node has no administrator's kubeconfig")
     remedy = "pyinfra inventory.py deploys/site.py"
     return Link((Finding("cluster-absent", "the host is not part of a cluster", remedy),))
+
+
+def _through(shell: Onlooker) -> Client | None:
+    found = shell.read(_FIRST_KUBECONFIG, doing="reading a kubeconfig", secret=True)
+    origin, _, kubeconfig = found.partition("\n")
+    if not origin:
+        return None
+    credentials = Credentials.from_kubeconfig(kubeconfig, origin=origin)
+    return tunnelled(shell, credentials, lambda _: None, _PATIENCE_SECONDS)

@@ -5,20 +5,35 @@ from pyinfra_kubevirt.cli.inventory import load, settings_of
 # isort: split
 import click
 
-from pyinfra_kubevirt import yamlio
+from pyinfra_kubevirt import supplies, upstream, yamlio
+from pyinfra_kubevirt.cli.options import data_option
 from pyinfra_kubevirt.manifests.rendering import own_objects
 from pyinfra_kubevirt.objects import Ref
+from pyinfra_kubevirt.runtime.bundles import bundle
+from pyinfra_kubevirt.runtime.roster import place_of
+from pyinfra_kubevirt.settings import Settings
 
 
 @click.command()
 @click.argument("inventory")
-@click.option("--data", multiple=True, metavar="KEY=VALUE", help="Override a setting.")
-def render(inventory: str, data: tuple[str, ...]) -> None:
+@data_option
+@click.option("--urls", is_flag=True, help="List what a run downloads instead.")
+@click.option("--images", is_flag=True, help="List the images that it pulls. Fetches manifests.")
+def render(inventory: str, data: tuple[str, ...], urls: bool, images: bool) -> None:
     """Print our own objects as a YAML stream. Contacts no host."""
-    objects = own_objects(
-        {host.name: settings_of(host) for host in load(inventory, data).inventory}
-    )
+    hosts = {h.name: settings_of(h).at(place_of(h)) for h in load(inventory, data).inventory}
+    if urls or images:
+        lines = [line for each in hosts.values() for line in supplies.urls(each) if urls]
+        lines += [line for each in hosts.values() if images for line in _images(each)]
+        click.echo("\n".join(dict.fromkeys(lines)))
+        return
+    objects = own_objects(hosts)
     for secret in (obj for obj in objects if obj["kind"] == "Secret"):
         # Even an empty one, once applied, could replace the real one.
         click.echo(f"# Left out: {Ref.of(secret)}, with the keys {', '.join(secret['data'])}")
     click.echo(yamlio.dump_all(obj for obj in objects if obj["kind"] != "Secret"), nl=False)
+
+
+def _images(settings: Settings) -> list[str]:
+    bundles = {c: bundle(upstream.manifest(settings, c)) for c in upstream.components(settings)}
+    return supplies.images(settings, bundles)

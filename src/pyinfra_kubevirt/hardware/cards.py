@@ -29,6 +29,11 @@ class Selection:
     cards: tuple[Card, ...] = ()
     findings: tuple[Finding, ...] = ()
 
+    @property
+    def is_spared(self) -> bool:
+        """The host does without a card, and rightly."""
+        return not (self.cards or self.findings)
+
 
 def functions_of(cards: Iterable[Card]) -> dict[str, PciDevice]:
     return {function.address: function for card in cards for function in card.functions}
@@ -54,6 +59,8 @@ def select(state: HostState, settings: "Settings") -> Selection:
     extras, pci_id = settings.gpu_extra_functions, settings.gpu_pci_id
     if settings.gpu_pci_addresses:
         chosen = named(state, settings.gpu_pci_addresses, extras)
+    elif _does_without(state, settings):
+        return Selection()
     else:
         chosen = _only_gpu(state, pci_id, extras, settings.binds_cards)
     if not chosen.cards:
@@ -113,6 +120,17 @@ def gpu_missing(state: HostState, problem: str) -> Finding:
         "Compare with `lspci -Dnn`. Addresses move when hardware is added. If the card is not "
         "listed, check its seating and its power cables.",
     )
+
+
+def _does_without(state: HostState, settings: "Settings") -> bool:
+    """Only beside other hosts: a cluster needs a card, and each of its hosts does not."""
+    if settings.place is None:
+        return False
+    if settings.expected_gpu_count is not None or settings.gpu_pci_id:
+        return settings.expected_gpu_count == 0
+    # A control plane is often a small machine whose only GPU drives its screen.
+    is_worker = settings.place.is_worker
+    return all(gpu.boot_vga and not (gpu.on_vfio or is_worker) for gpu in candidates(state))
 
 
 def _can_accompany(device: PciDevice) -> bool:

@@ -10,6 +10,7 @@ from pyinfra_kubevirt.settings import Settings
 
 ADMIN_CONF = "/etc/kubernetes/admin.conf"
 KUBELET_CONF = "/etc/kubernetes/kubelet.conf"
+CA = "/etc/kubernetes/pki/ca.crt"
 CA_KEY = "/etc/kubernetes/pki/ca.key"
 ETCD_DATA = "/var/lib/etcd/member"
 MANIFESTS = tuple(
@@ -18,8 +19,9 @@ MANIFESTS = tuple(
 )
 TRACES = (ADMIN_CONF, KUBELET_CONF, CA_KEY, ETCD_DATA, *MANIFESTS)
 
-_KUBEADM = "kubeadm.k8s.io/v1beta4"
-_BY_HAND = (
+CRI_SOCKET = "unix:///run/containerd/containerd.sock"
+API = "kubeadm.k8s.io/v1beta4"
+BY_HAND = (
     "If that cluster is of no use, remove it yourself with `sudo kubeadm reset`, "
     "which deletes all that is in it."
 )
@@ -39,6 +41,10 @@ class ClusterFiles:
     is_finalised: bool = False
     """Init has been through its last phase before the add-ons."""
     networks: tuple[str, ...] = ()
+    authorities: tuple[str, ...] = ()
+    """The hash of each key in the cluster's CA file, as `kubeadm join` pins it."""
+    endpoint: str | None = None
+    kubelet_name: str | None = None
 
     @property
     def progress(self) -> Progress:
@@ -49,28 +55,31 @@ class ClusterFiles:
         return Progress.HALF_INITIALISED
 
 
-def documents(settings: Settings, node_name: str) -> dict[str, Object]:
-    """kubeadm's documents by kind, with the user's overrides merged in."""
-    registration: Object = {
+def registration(settings: Settings, node_name: str) -> Object:
+    node: Object = {
         "name": node_name,
-        "criSocket": "unix:///run/containerd/containerd.sock",
+        "criSocket": CRI_SOCKET,
         "taints": [],
     }
+    if settings.node_address:
+        node["kubeletExtraArgs"] = [{"name": "node-ip", "value": str(settings.node_address)}]
+    return node
+
+
+def documents(settings: Settings, node_name: str) -> dict[str, Object]:
+    """kubeadm's documents by kind, with the user's overrides merged in."""
     init: Object = {
-        "apiVersion": _KUBEADM,
-        "nodeRegistration": registration,
+        "apiVersion": API,
+        "nodeRegistration": registration(settings, node_name),
         # Nothing uses the token that init insists on making.
         "bootstrapTokens": [{"ttl": "15m"}],
     }
     if settings.node_address:
         init["localAPIEndpoint"] = {"advertiseAddress": str(settings.node_address)}
-        registration["kubeletExtraArgs"] = [
-            {"name": "node-ip", "value": str(settings.node_address)}
-        ]
     ours: dict[str, Object] = {
         "InitConfiguration": init,
         "ClusterConfiguration": {
-            "apiVersion": _KUBEADM,
+            "apiVersion": API,
             "kubernetesVersion": settings.kubernetes_version,
             "imageRepository": settings.kubernetes_image_repository,
             "networking": {
@@ -81,6 +90,8 @@ def documents(settings: Settings, node_name: str) -> dict[str, Object]:
         "KubeletConfiguration": {
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "cgroupDriver": "systemd",
+            "serializeImagePulls": False,
+            "maxParallelImagePulls": 5,
         },
         "KubeProxyConfiguration": {"apiVersion": "kubeproxy.config.k8s.io/v1alpha1"},
     }
@@ -112,18 +123,11 @@ def conflicts(cluster: ClusterFiles, wanted: Mapping[str, Object]) -> Iterator[F
             "cluster-different",
             f"the host has {', '.join(sorted(cluster.present))} but no control plane: "
             "it is a node of another cluster, or holds the remains of one",
-            _BY_HAND,
+            BY_HAND,
         )
         return
     init, config = wanted["InitConfiguration"], wanted["ClusterConfiguration"]
-    running, version = cluster.values.get("version"), config["kubernetesVersion"]
-    if running and running != version:
-        yield Finding(
-            "kubernetes-version-differs",
-            f"the cluster runs Kubernetes {running}, and the settings ask for {version}",
-            f"Set kubernetes_version to {running}. To change it, upgrade with `kubeadm upgrade`, "
-            "one minor at a time, and then set the new version.",
-        )
+    yield from version_conflicts(cluster.values.get("version"), config["kubernetesVersion"])
     for setting, flag, value in (
         ("pod_cidr", "cluster-cidr", dig(config, "networking", "podSubnet")),
         ("service_cidr", "service-cluster-ip-range", dig(config, "networking", "serviceSubnet")),
@@ -135,11 +139,23 @@ def conflicts(cluster: ClusterFiles, wanted: Mapping[str, Object]) -> Iterator[F
             yield Finding(
                 "cluster-different",
                 f"the cluster on this host has {setting} {found}, and the settings ask for {value}",
-                f"Set {setting} to {found} to keep it. {_BY_HAND}",
+                f"Set {setting} to {found} to keep it. {BY_HAND}",
             )
     if cluster.present and cluster.networks and not any("calico" in n for n in cluster.networks):
         yield Finding(
             "cluster-different",
             f"the cluster on this host has another pod network: {', '.join(cluster.networks)}",
-            f"Leave out stage 02, which would add Calico, and run the later stages. {_BY_HAND}",
+            f"Leave out stage 02, which would add Calico, and run the later stages. {BY_HAND}",
+        )
+
+
+def version_conflicts(
+    running: str | None, wanted: str, who: str = "the cluster"
+) -> Iterator[Finding]:
+    if running and running != wanted:
+        yield Finding(
+            "kubernetes-version-differs",
+            f"{who} runs Kubernetes {running}, and the settings ask for {wanted}",
+            f"Set kubernetes_version to {running}. To change it, upgrade with `kubeadm upgrade`, "
+            "one minor at a time, and then set the new version.",
         )

@@ -55,6 +55,8 @@ class NodeState:
     served_key: bytes | None = None
     services: Mapping[str, Service] = field(default_factory=dict)
     containerd: Containerd = field(default_factory=Containerd)
+    lacks_private_ca: bool = False
+    """Its file is there, and the host does not trust it yet."""
     has_kubeadm: bool = False
     cluster: ClusterFiles = field(default_factory=ClusterFiles)
     home: str | None = None

@@ -44,6 +44,10 @@ def to_be_installed(simulation: str) -> dict[str, str | None]:
     return {name: before or None for name, before in rows}
 
 
+def to_be_removed(simulation: str) -> list[str]:
+    return re.findall(r"^(?:Purg|Remv) (\S+)", simulation, re.MULTILINE)
+
+
 def lock_holder(output: str) -> str | None:
     """The line in which apt or dpkg says that another process has its lock."""
     busy = re.search(r".*(Could not get lock|locked by another process).*", output)

@@ -1,10 +1,11 @@
-"""Every fixed path that stages 00 and 02 write."""
+"""Every fixed path that we write on a host."""
 
 STATE = "/var/lib/pyinfra-kubevirt"
 RECORD = f"{STATE}/record.json"
 ORIGINALS = f"{STATE}/originals"
 LAST_OUTPUT = f"{STATE}/last-command.log"
 KUBEADM_CONFIG = f"{STATE}/kubeadm.yaml"
+KEPT_DISKS = f"{STATE}/kept-disks.json"
 
 UDEV_RULE = "/etc/udev/rules.d/10-pyinfra-kubevirt-vfio.rules"
 INITRAMFS_HOOK = "/etc/initramfs-tools/hooks/pyinfra-kubevirt"
@@ -25,6 +26,12 @@ APT_KEYRING = "/etc/apt/keyrings/kubernetes-apt-keyring.gpg"
 CONTAINERD_CONFIG = "/etc/containerd/config.toml"
 REGISTRY_HOSTS = "/etc/containerd/certs.d"
 REGISTRY_MIRROR = f"{REGISTRY_HOSTS}/_default/hosts.toml"
+CONTAINERD_PROXY = "/etc/systemd/system/containerd.service.d/pyinfra-kubevirt.conf"
+PRIVATE_CA = "/usr/local/share/ca-certificates/pyinfra-kubevirt.crt"
+TRUSTED_CAS = "/etc/ssl/certs/ca-certificates.crt"
+READ_BY_CONTAINERD = (CONTAINERD_CONFIG, CONTAINERD_PROXY, PRIVATE_CA)
+VIRTCTL = "/usr/local/bin/virtctl"
+LOCAL_PATH = "/opt/local-path-provisioner"
 
 # Read together, in one command.
 MANAGED = (
@@ -42,4 +49,7 @@ MANAGED = (
     APT_KEYRING,
     CONTAINERD_CONFIG,
     REGISTRY_MIRROR,
+    CONTAINERD_PROXY,
+    PRIVATE_CA,
+    KEPT_DISKS,
 )

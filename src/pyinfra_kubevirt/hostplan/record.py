@@ -40,7 +40,7 @@ class SwapEntry(_Entry):
 
 
 class ClusterEntry(_Entry):
-    origin: Literal["created", "found"]
+    origin: Literal["created", "joined", "found"]
 
 
 class InitramfsEntry(_Entry):

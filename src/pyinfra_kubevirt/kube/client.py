@@ -25,12 +25,13 @@ from pyinfra_kubevirt.kube.connection import (
 )
 from pyinfra_kubevirt.kube.credentials import Credentials, authorization
 from pyinfra_kubevirt.kube.errors import UNREACHABLE, ApiError
+from pyinfra_kubevirt.kube.ownership import FIELD_MANAGER
+from pyinfra_kubevirt.kube.recall import Recall
 from pyinfra_kubevirt.objects import Object, Ref
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-FIELD_MANAGER = "pyinfra-kubevirt"
 _BROKEN = (OSError, urllib3.exceptions.HTTPError, ApiException, WebSocketException)
 
 
@@ -56,13 +57,6 @@ def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return results
 
 
-def was_applied_by_us(live: Object) -> bool:
-    """The API server's own record, so it holds for upstream's objects, which lack our label."""
-    return any(
-        each["manager"] == FIELD_MANAGER for each in live["metadata"].get("managedFields", [])
-    )
-
-
 class Client:
     def __init__(
         self,
@@ -76,6 +70,7 @@ class Client:
         self.patience = patience
         """Seconds for which a passing fault is retried."""
         self.credentials = credentials
+        self.recall = Recall()
         self._dial = dial
         self._origin = credentials.url
         self._rest = RESTClientObject(Configuration())
@@ -101,6 +96,9 @@ class Client:
         return self._resource(api_version, kind) is not None
 
     def get(self, ref: Ref) -> Object | None:
+        if self._has_listed(ref.api_version, ref.kind):
+            listed = self.list(ref.api_version, ref.kind, ref.namespace or "default")
+            return next((each for each in listed if each["metadata"]["name"] == ref.name), None)
         try:
             return self.request("GET", self._path_of(ref), subject=str(ref))
         except ApiError as error:
@@ -117,13 +115,22 @@ class Client:
         fields: str = "",
     ) -> builtins.list[Object]:
         query = {"labelSelector": labels, "fieldSelector": fields}
+        place = namespace if labels or fields or not self._has_listed(api_version, kind) else None
         try:
-            found = self.request("GET", self._path(api_version, kind, namespace), query=query)
+            found = self.request("GET", self._path(api_version, kind, place), query=query)
         except ApiError as error:
             if error.status == 404:
                 return []
             raise
-        return [{"apiVersion": api_version, "kind": kind, **item} for item in found["items"] or []]
+        return [
+            {"apiVersion": api_version, "kind": kind, **item}
+            for item in found["items"] or []
+            if namespace is None or item["metadata"].get("namespace", namespace) == namespace
+        ]
+
+    def _has_listed(self, api_version: str, kind: str) -> bool:
+        is_known = kind in self._resources.get(api_version, {})
+        return is_known and self.recall.has(self._path(api_version, kind, None))
 
     def apply(self, obj: Object, *, dry_run: bool = False) -> Object:
         ref = Ref.of(obj)
@@ -230,10 +237,17 @@ class Client:
         content_type: str = "application/json",
         subject: str = "",
     ) -> Object:
-        data = self._retrying(
-            lambda: self._send(method, path, body, query, content_type, subject).data
-        )
-        return json.loads(data) if data.lstrip().startswith(b"{") else {}
+        def read() -> Object:
+            data = self._retrying(
+                lambda: self._send(method, path, body, query, content_type, subject).data
+            )
+            return json.loads(data) if data.lstrip().startswith(b"{") else {}
+
+        if method == "GET":
+            return self.recall.answer(_with_query(path, query), read)
+        if not (query or {}).get("dryRun"):
+            self.recall.end()
+        return read()
 
     def _retrying(self, attempt: Callable[[], T], also: tuple[int, ...] = ()) -> T:
         deadline = time.monotonic() + self.patience
@@ -263,7 +277,6 @@ class Client:
         if self._rest.pool_manager.connection_pool_kw["ssl_context"] is not self.credentials.tls:
             # Open connections would go on presenting the certificate that they began with.
             self._new_pool()
-        given = urlencode({key: value for key, value in (query or {}).items() if value})
         headers = {
             "Accept": "application/json, */*",
             "Content-Type": content_type,
@@ -273,7 +286,7 @@ class Client:
         try:
             response: urllib3.BaseHTTPResponse = self._rest.request(
                 method,
-                f"{self._origin}{path}{'?' * bool(given)}{given}",
+                self._origin + _with_query(path, query),
                 headers=headers,
                 body=body,
                 _request_timeout=(60, stream + 90),
@@ -314,6 +327,11 @@ class Client:
                     each["kind"]: each for each in listed or [] if "/" not in each["name"]
                 }
         return self._resources[api_version].get(kind)
+
+
+def _with_query(path: str, query: dict[str, str] | None) -> str:
+    given = urlencode({key: value for key, value in (query or {}).items() if value})
+    return f"{path}?{given}" if given else path
 
 
 def _root(api_version: str) -> str:

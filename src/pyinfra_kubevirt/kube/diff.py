@@ -5,6 +5,7 @@ from difflib import unified_diff
 
 from pyinfra_kubevirt import yamlio
 from pyinfra_kubevirt.kube.client import Client, concurrently
+from pyinfra_kubevirt.kube.ownership import is_as_applied
 from pyinfra_kubevirt.objects import Object, Ref
 
 _SERVER_METADATA = ("managedFields", "resourceVersion", "generation", "uid", "creationTimestamp")
@@ -45,7 +46,9 @@ class Difference:
 def differences(client: Client, objects: list[Object]) -> list[Difference]:
     def compare(wanted: Object) -> Difference:
         live = client.get(Ref.of(wanted))
-        return Difference(wanted, live, live and client.apply(wanted, dry_run=True))
+        if live is None or is_as_applied(wanted, live):
+            return Difference(wanted, live, live)
+        return Difference(wanted, live, client.apply(wanted, dry_run=True))
 
     return concurrently(compare, objects)
 

@@ -9,6 +9,7 @@ from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.manifests import hostpath, metallb, nfs
 from pyinfra_kubevirt.objects import Object, dig
+from pyinfra_kubevirt.stragglers import DAEMON_LABEL
 
 _CDI = "cdi.kubevirt.io/v1beta1"
 _STACK = (
@@ -39,6 +40,7 @@ _GUESTS: list[_Source] = [
     ("vms", "kubevirt.io/v1", "VirtualMachine", None, ""),
     ("vmis", "kubevirt.io/v1", "VirtualMachineInstance", None, ""),
     ("launchers", "v1", "Pod", None, "kubevirt.io=virt-launcher"),
+    ("data_volumes", _CDI, "DataVolume", None, ""),
     ("proofs", "v1", "ConfigMap", proofs.NAMESPACE, ""),
 ]
 _REST: list[_Source] = [
@@ -47,7 +49,7 @@ _REST: list[_Source] = [
     ("workloads", "apps/v1", "DaemonSet", None, ""),
     ("storage_classes", "storage.k8s.io/v1", "StorageClass", None, ""),
     ("storage_profiles", _CDI, "StorageProfile", None, ""),
-    ("data_volumes", _CDI, "DataVolume", None, ""),
+    ("daemon_pods", "v1", "Pod", None, DAEMON_LABEL),
     ("claims", "v1", "PersistentVolumeClaim", None, ""),
     ("services", "v1", "Service", None, ""),
     ("pools", metallb.API, "IPAddressPool", None, ""),
@@ -61,15 +63,19 @@ _REST: list[_Source] = [
 
 def survey(client: Client, node: str | None = None) -> ClusterState:
     """Everything. Launchers are asked for their cards only on `node`, if one is given."""
+    return with_environments(client, survey_objects(client), node)
+
+
+def survey_objects(client: Client) -> ClusterState:
+    """What is the same from every node."""
     state = _read(client, _GUESTS + _REST)
-    state = replace(
+    return replace(
         state,
         workloads=tuple(
             each for each in state.workloads if each["metadata"]["namespace"] in _STACK
         ),
         speakers=tuple(pod for pod in state.speakers if "speaker" in pod["metadata"]["name"]),
     )
-    return with_environments(client, state, node)
 
 
 def survey_guests(client: Client) -> ClusterState:

@@ -18,6 +18,8 @@ from pyinfra_kubevirt.objects import Ref
 from pyinfra_kubevirt.readiness import status_of
 from pyinfra_kubevirt.status import Phase, Status, progressing, ready, worst
 
+Judge = Callable[[Client, Ref], Status]
+
 _STUCK_SECONDS = 120
 _WATCHES = 3
 _LOOK_ANYWAY = 3.0
@@ -41,6 +43,8 @@ def wait_until(
     watchers: list[gevent.Greenlet[..., None]] = []
     try:
         while not (status := probe()).is_ready:
+            if client.recall.end():
+                continue
             now = time.monotonic()
             if status.phase is Phase.PROGRESSING:
                 sound_at = now
@@ -50,8 +54,10 @@ def wait_until(
                 problem = f"waited {timeout:.0f} s for {what}"
             else:
                 client.progress(f"waiting for {what}: {_first_of(status.reason)}")
-                watchers = watchers or _watch(client, wake_on, changed)
-                changed.wait(_LOOK_ANYWAY if watchers else _LOOK_UNWATCHED)
+                if not watchers:
+                    watchers = _watch(client, wake_on, changed)
+                    is_watched = 0 < len(_groups(wake_on)) == len(watchers)
+                changed.wait(_LOOK_ANYWAY if is_watched else _LOOK_UNWATCHED)
                 gevent.sleep(_SETTLE)
                 changed.clear()
                 continue
@@ -78,8 +84,15 @@ def status_with_pods(client: Client, ref: Ref) -> Status:
     return worst([Status(s.phase, f"{name}: {s.reason}") for name, s in [(ref, own), *pods]])
 
 
-def wait_ready(client: Client, refs: Iterable[Ref], *, timeout: float, what: str = "") -> None:
-    _wait_each(client, list(refs), status_with_pods, timeout, what, "ready")
+def wait_ready(
+    client: Client,
+    refs: Iterable[Ref],
+    *,
+    timeout: float,
+    what: str = "",
+    judge: Judge = status_with_pods,
+) -> None:
+    _wait_each(client, list(refs), judge, timeout, what, "ready")
 
 
 def wait_gone(client: Client, refs: Iterable[Ref], *, timeout: float, what: str = "") -> None:
@@ -92,7 +105,7 @@ def wait_gone(client: Client, refs: Iterable[Ref], *, timeout: float, what: str 
 def _wait_each(
     client: Client,
     pending: list[Ref],
-    judge: Callable[[Client, Ref], Status],
+    judge: Judge,
     timeout: float,
     what: str,
     goal: str,
@@ -129,7 +142,12 @@ def _watch(
     if not is_module_patched("socket"):
         # A program that drives pyinfra's API may not have patched it, and a watch would block.
         return []
+    watched = list(_groups(refs).items())[:_WATCHES]
+    return [gevent.spawn(follow, *key, names) for key, names in watched]
+
+
+def _groups(refs: Sequence[Ref]) -> dict[tuple[str, str, str | None], list[str]]:
     groups: dict[tuple[str, str, str | None], list[str]] = {}
     for ref in refs:
         groups.setdefault((ref.api_version, ref.kind, ref.namespace), []).append(ref.name)
-    return [gevent.spawn(follow, *key, names) for key, names in list(groups.items())[:_WATCHES]]
+    return groups

@@ -1,15 +1,18 @@
 """The CDI custom resource."""
 
+from pyinfra_kubevirt import proxy
 from pyinfra_kubevirt.manifests.common import MANAGED
 from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.settings import Settings
 
 CDI_RESOURCE = Ref("cdi.kubevirt.io/v1beta1", "CDI", "cdi")
 UPLOAD_PROXY = "cdi-uploadproxy"
 UPLOAD_PROXY_CA = "cdi-uploadproxy-signer-bundle"
+PRIVATE_CA = "pyinfra-kubevirt-ca"
 _WAIT_FOR_CONSUMER = "HonorWaitForFirstConsumer"
 
 
-def cdi(gates: tuple[str, ...] = ()) -> Object:
+def cdi(settings: Settings, gates: tuple[str, ...] = ()) -> Object:
     """`gates` are those already in the cluster: the list is atomic, so they must be sent again."""
     # Cached writes to a slow disk count against the limit, and CDI's own 600M is too little.
     importer = {
@@ -23,6 +26,25 @@ def cdi(gates: tuple[str, ...] = ()) -> Object:
             "config": {
                 "featureGates": list(dict.fromkeys([*gates, _WAIT_FOR_CONSUMER])),
                 "podResourceRequirements": importer,
+                **_import_proxy(settings),
             },
         },
     )
+
+
+def authority(settings: Settings) -> list[Object]:
+    """The private CA, where importers can mount it."""
+    if not settings.private_ca:
+        return []
+    ref = Ref("v1", "ConfigMap", PRIVATE_CA, settings.vm_namespace)
+    return [ref.stub(metadata={"labels": MANAGED}, data={"ca.pem": settings.private_ca})]
+
+
+def _import_proxy(settings: Settings) -> Object:
+    url = settings.http_proxy
+    # Everyone in the cluster can read CDI's configuration, so a password stays out of it.
+    if url is None or "@" in url:
+        return {}
+    return {
+        "importProxy": {"HTTPProxy": url, "HTTPSProxy": url, "noProxy": proxy.exceptions(settings)}
+    }

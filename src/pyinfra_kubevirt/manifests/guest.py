@@ -99,6 +99,10 @@ def virtual_machine(
     )
 
 
+def drivers_image(settings: Settings) -> str:
+    return f"quay.io/kubevirt/virtio-container-disk:{settings.kubevirt_version}"
+
+
 def launcher_memory(guest: Guest) -> int:
     """About what KubeVirt requests: the guest, QEMU and its page tables, and 1 GiB for VFIO."""
     memory = quantity(guest.memory)
@@ -114,8 +118,7 @@ def _drives(settings: Settings, guest: Guest, disk: str, bus: str) -> list[tuple
     if guest.is_installed_from_cd:
         drives["installer"] = ({**cd, "bootOrder": 2}, {"dataVolume": {"name": cd_name(guest)}})
         if guest.is_windows:
-            image = f"quay.io/kubevirt/virtio-container-disk:{settings.kubevirt_version}"
-            drives["virtio-drivers"] = (cd, {"containerDisk": {"image": image}})
+            drives["virtio-drivers"] = (cd, {"containerDisk": {"image": drivers_image(settings)}})
     if guest.sysprep:
         drives["sysprep"] = (cd, {"sysprep": {"secret": {"name": f"{guest.name}-sysprep"}}})
     if guest.cloud_init:

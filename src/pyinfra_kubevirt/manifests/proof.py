@@ -20,10 +20,13 @@ def guest_script(
     return "\n".join(["#!/bin/sh", given, *code, ""])
 
 
+def image(settings: Settings) -> str:
+    stock = f"quay.io/kubevirt/cirros-container-disk-demo:{settings.kubevirt_version}"
+    return settings.gpu_proof_image or stock
+
+
 def instance(settings: Settings, node: str, number: int, cards: Object, script: str) -> Object:
     """`cards` is the part of its spec that asks for a card, as the provider words it."""
-    image = settings.gpu_proof_image
-    image = image or f"quay.io/kubevirt/cirros-container-disk-demo:{settings.kubevirt_version}"
     disks = [{"name": name, "disk": {"bus": "virtio"}} for name in ("system", "script")]
     domain: Object = {
         "memory": {"guest": "512Mi"},
@@ -48,7 +51,7 @@ def instance(settings: Settings, node: str, number: int, cards: Object, script: 
             "domain": domain,
             "networks": [{"name": "default", "pod": {}}],
             "volumes": [
-                {"name": "system", "containerDisk": {"image": image}},
+                {"name": "system", "containerDisk": {"image": image(settings)}},
                 {"name": "script", "cloudInitNoCloud": {"userData": script}},
             ],
         },

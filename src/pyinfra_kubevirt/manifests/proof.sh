@@ -1,4 +1,4 @@
-# Runs in the proof guest, with $id, $bars, $functions and $nonce set. Plain sh: CirrOS has only busybox.
+# Runs in the proof guest, with $id, $bars, $functions and $nonce set. CirrOS has only busybox.
 # It says what the kernel shows; the controller passes the verdict.
 say() { echo "GPU-PROOF $nonce $*"; }
 

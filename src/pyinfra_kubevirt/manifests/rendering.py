@@ -8,7 +8,7 @@ from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.manifests import foundation, kubevirt, metallb, minio, volumes
 from pyinfra_kubevirt.manifests.access import service
-from pyinfra_kubevirt.manifests.cdi import cdi
+from pyinfra_kubevirt.manifests.cdi import authority, cdi
 from pyinfra_kubevirt.manifests.common import managed, namespace
 from pyinfra_kubevirt.manifests.guest import boot_secrets, virtual_machine
 from pyinfra_kubevirt.objects import Object, Ref
@@ -26,7 +26,7 @@ def own_objects(hosts: Mapping[str, Settings]) -> list[Object]:
     """Each object once, for one cluster. `hosts` is keyed by their names in the inventory."""
     resource = None
     found: dict[Ref, Object] = {}
-    for name, settings in hosts.items():
+    for name, settings in _with_guests_placed(hosts):
         view = View(settings, HostState(is_seen=False), node=settings.node_name or name)
         if name == "@local" and not settings.builds_cluster:
             view = replace(view, node=settings.node_name)
@@ -45,15 +45,30 @@ def own_objects(hosts: Mapping[str, Settings]) -> list[Object]:
     return [*foundation.machine_configs(hosts), *found.values()]
 
 
+def _with_guests_placed(hosts: Mapping[str, Settings]) -> Iterator[tuple[str, Settings]]:
+    """A guest that a group declares goes to its first host with a card."""
+    placed: set[str] = set()
+    for name, settings in hosts.items():
+        if settings.place is not None:
+            has_card = settings.expected_gpu_count != 0
+            guests = {each.name for each in settings.declared_guests if has_card or not each.gpus}
+            node = settings.node_name or name
+            place = replace(settings.place, guests=frozenset(guests - placed), node=node)
+            settings = settings.model_copy(update={"node_name": node}).at(place)
+            placed |= guests
+        yield name, settings
+
+
 def _of_host(view: View) -> Iterator[Object]:
     settings = view.settings
     for_cards = managed(provider_of(settings).objects(view, settings.vm_namespace))
     yield from foundation.storage(settings)
-    yield cdi()
+    yield cdi(settings)
     if settings.metallb_addresses:
         yield from metallb.pool(settings)
     if settings.has_guests or for_cards:
         yield namespace(settings.vm_namespace)
+        yield from authority(settings)
     yield from for_cards
     if settings.uses_minio:
         unknown = minio.Credentials("", "")
@@ -67,7 +82,7 @@ def _of_host(view: View) -> Iterator[Object]:
 def _of_guest(settings: Settings, guest: Guest, cards: Object) -> Iterator[Object]:
     ref = volumes.volume_ref(settings.vm_namespace, volumes.golden_name(guest))
     disk = volumes.volume_ref(settings.vm_namespace, volumes.disk_name(guest))
-    source = volumes.direct_source(guest)
+    source = volumes.direct_source(guest, bool(settings.private_ca))
     if _SIGNED.search(guest.image_url or ""):
         source["http"]["url"] = f"{guest.image}?REDACTED"
     if settings.uses_minio and guest.image_remote_path:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable
 from hashlib import sha256
 
+from pyinfra_kubevirt.cluster_state import SELECTED_NODE
+from pyinfra_kubevirt.manifests.cdi import PRIVATE_CA
 from pyinfra_kubevirt.manifests.common import MANAGED
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.settings.guest_values import size_text
@@ -19,7 +21,6 @@ DIGEST = "pyinfra-kubevirt/source-sha256"
 IDENTITY = (STAMP, DIGEST)
 FORMAT = "pyinfra-kubevirt/source-format"
 FIRMWARES = "pyinfra-kubevirt/boots-by"
-SELECTED_NODE = "volume.kubernetes.io/selected-node"
 _BIND_AT_ONCE = "cdi.kubevirt.io/storage.bind.immediate.requested"
 _DEFAULT_DISK_SIZE = "64Gi"
 _DEFAULT_CD_SIZE = "10Gi"
@@ -30,7 +31,7 @@ def volume_ref(namespace: str, name: str) -> Ref:
 
 
 def golden_name(guest: Guest) -> str:
-    """Guests share a golden volume if they have one image and one disk size.
+    """Guests share a golden volume if they have one host, one image and one disk size.
 
     CDI grows a disk when it imports it, but not when it clones it.
     """
@@ -38,7 +39,8 @@ def golden_name(guest: Guest) -> str:
     location = guest.image if guest.image_sha256 else guest.image_url or guest.image
     location = f"controller:{location}" if guest.image_local_path else location
     size = None if guest.is_installed_from_cd else guest.disk_size
-    return f"golden-{sha256(f'{size or 0} {location}'.encode()).hexdigest()[:10]}"
+    identity = f"{size or 0} {location}" + (f" on {guest.worker}" if guest.worker else "")
+    return f"golden-{sha256(identity.encode()).hexdigest()[:10]}"
 
 
 def disk_name(guest: Guest) -> str:
@@ -75,12 +77,13 @@ def size_of(volume: Object) -> str:
     return str(dig(claim, "resources", "requests", "storage", default="0"))
 
 
-def direct_source(guest: Guest) -> Object:
+def direct_source(guest: Guest, has_private_ca: bool = False) -> Object:
     """The image's way into CDI where no object store is involved."""
     if guest.image_url is None:
         return {"upload": {}}
     checksum = {"checksum": f"sha256:{guest.image_sha256}"} if guest.image_sha256 else {}
-    return {"http": {"url": guest.image_url, **checksum}}
+    trust = {"certConfigMap": PRIVATE_CA} if has_private_ca else {}
+    return {"http": {"url": guest.image_url, **checksum, **trust}}
 
 
 def golden(

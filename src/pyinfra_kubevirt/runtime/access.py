@@ -80,6 +80,12 @@ def connect(
             "Run deploys/s02_kubernetes.py, or deploys/site.py.",
         )
     credentials = Credentials.from_kubeconfig(kubeconfig, origin=ADMIN_CONF)
+    return tunnelled(shell, credentials, progress, patience)
+
+
+def tunnelled(
+    shell: Shell, credentials: Credentials, progress: Callable[[str], None], patience: float
+) -> Client:
     tunnel = Tunnel(shell)
     client = Client(credentials, tunnel.dial, progress=progress, patience=patience)
     client.wait_until_serving()

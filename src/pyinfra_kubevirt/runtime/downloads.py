@@ -5,12 +5,14 @@ import http.client
 import os
 import re
 import shutil
+import ssl
 import tempfile
 import urllib.request
 from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
+from pyinfra_kubevirt import proxy
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.upstream import Download
 
@@ -34,8 +36,7 @@ def fetch(download: Download) -> Path:
         # A copy would only go stale.
         with _open(download):
             return Path(download.source).expanduser()
-    key = download.sha256 or hashlib.sha256(download.source.encode()).hexdigest()
-    cached = _cache_folder() / f"{key[:16]}-{Path(download.path).name}"
+    cached = _cached(download)
     if cached.exists() and download.sha256 in (None, sha256_of(cached)):
         return cached
     try:
@@ -54,6 +55,29 @@ def fetch(download: Download) -> Path:
     return cached
 
 
+def is_at_hand(download: Download) -> bool:
+    return _cached(download).exists()
+
+
+def _cached(download: Download) -> Path:
+    key = download.sha256 or hashlib.sha256(download.source.encode()).hexdigest()
+    return _cache_folder() / f"{key[:16]}-{Path(download.path).name}"
+
+
+def _opener(download: Download) -> urllib.request.OpenerDirector:
+    """With no proxy in the settings, the controller's own environment decides."""
+    network, tls = download.network, ssl.create_default_context()
+    if network.private_ca:
+        tls.load_verify_locations(cadata=network.private_ca)
+    proxies = None
+    if url := network.http_proxy:
+        is_direct = proxy.is_excepted(urlsplit(download.source).hostname or "", network.no_proxy)
+        proxies = {} if is_direct else {"http": url, "https": url}
+    return urllib.request.build_opener(
+        urllib.request.ProxyHandler(proxies), urllib.request.HTTPSHandler(context=tls)
+    )
+
+
 def _is_url(source: str) -> bool:
     return urlsplit(source).scheme in ("http", "https")
 
@@ -61,7 +85,7 @@ def _is_url(source: str) -> bool:
 def _open(download: Download) -> IO[bytes]:
     try:
         if _is_url(download.source):
-            response: IO[bytes] = urllib.request.urlopen(download.source, timeout=60)
+            response: IO[bytes] = _opener(download).open(download.source, timeout=60)
             return response
         return Path(download.source).expanduser().open("rb")
     except (OSError, ValueError, http.client.HTTPException) as error:

@@ -35,9 +35,8 @@ class _LocalStream:
         self._socket, theirs = socket.socketpair()
         with theirs:
             theirs.setblocking(True)
-            self._process = subprocess.Popen(
-                command, shell=True, stdin=theirs, stdout=theirs, stderr=theirs
-            )
+            end = theirs.fileno()
+            self._process = subprocess.Popen(command, shell=True, stdin=end, stdout=end, stderr=end)
 
     def sendall(self, data: bytes, /) -> None:
         self._socket.sendall(data)

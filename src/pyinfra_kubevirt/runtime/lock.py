@@ -36,9 +36,10 @@ class HostLock:
         started = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
         self._holder = f"{getpass.getuser()}@{socket.gethostname()} (pid {os.getpid()}, {started})"
 
-    def take(self, log: Callable[[str], None] = lambda _: None) -> None:
+    def take(self, log: Callable[[str], None] = lambda _: None) -> bool:
+        """Whether it had to wait, so that what was read before may no longer hold."""
         if self._stream is not None:
-            return
+            return False
         stream = self._open(f"holder={quote(self._holder)}{_SCRIPT}")
         lines = []
         while (line := read_line(stream)) not in ("locked", ""):
@@ -53,6 +54,7 @@ class HostLock:
                 "Let the other run finish. If it is dead, end that process on the host.",
             )
         self._stream = stream
+        return "busy" in lines
 
     def retake(self) -> None:
         """Take it again on a new connection, if we held it on the old one."""

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import cast
 
+from gevent.lock import RLock
 from pyinfra.api.host import Host
 
 from pyinfra_kubevirt.findings import Finding, Refusal
-from pyinfra_kubevirt.runtime.sharing import SharedReads, Turn
+from pyinfra_kubevirt.kube.recall import Recall
+from pyinfra_kubevirt.runtime.sharing import Turn
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.agreement import disagreements
+from pyinfra_kubevirt.settings.place import Place
 
 _KEY = "pyinfra_kubevirt_roster"
 
@@ -28,12 +31,20 @@ class Role(StrEnum):
         )
 
 
+def place_of(host: Host) -> Place | None:
+    role = Role.of(host)
+    return None if role is Role.ALONE else Place(role is Role.WORKER)
+
+
 class Roster:
     def __init__(self, control_plane: Host, workers: list[Host]) -> None:
         self.control_plane = control_plane
         self.hosts = [control_plane, *workers]
         self.turns: dict[tuple[bool, str], Turn] = {}
-        self.reads = SharedReads()
+        self.recall = Recall()
+        self.rebooting, self.placing = RLock(), RLock()
+        self.homes: dict[bool, dict[str, Host | Finding | None]] = {}
+        """Where each guest lives, as the preview found (True) and as the real run did."""
         self.stage_settings: dict[str, tuple[Host, Settings]] = {}
 
     @classmethod

@@ -1,7 +1,8 @@
 """What the operations of one host share during a run."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any, TypeVar, cast
 
@@ -17,9 +18,10 @@ from pyinfra_kubevirt.hardware.cards import Card, functions_of, select
 from pyinfra_kubevirt.hardware.pci import PciDevice
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.kube.client import Client
+from pyinfra_kubevirt.kube.recall import Recall
 from pyinfra_kubevirt.runtime.access import connect, direct, sees_host
 from pyinfra_kubevirt.runtime.progress import Progress
-from pyinfra_kubevirt.runtime.roster import Role, Roster
+from pyinfra_kubevirt.runtime.roster import Role, Roster, place_of
 from pyinfra_kubevirt.runtime.shell import Shell
 from pyinfra_kubevirt.settings import Settings
 
@@ -27,6 +29,7 @@ T = TypeVar("T")
 
 SETTINGS_KEY = "_pyinfra_kubevirt_settings"
 STAGE_KEY = "_pyinfra_kubevirt_stage"
+SITE_KEY = "_pyinfra_kubevirt_in_site"
 
 
 class Session:
@@ -36,13 +39,16 @@ class Session:
         self.progress = Progress(self.log)
         self.stage_seconds: dict[str, float] = defaultdict(float)
         self.role = Role.of(host)
+        self.place = place_of(host)
         self.last_settings: Settings | None = None
         self.has_failed = False
         self.has_pending_changes = False
         self._facts: dict[tuple[object, ...], Any] = {}
         self._client: Client | None = None
-        self._reading, self._connecting = RLock(), RLock()
-        self._news_since = 0
+        self._reading: dict[tuple[object, ...], RLock] = defaultdict(RLock)
+        self._connecting = RLock()
+        self._is_impatient = False
+        self._put_off: list[Callable[[], None]] = []
         self._planned: set[str] = set()
         self._reported: set[Finding] = set()
         self._was_previewing = True
@@ -64,7 +70,7 @@ class Session:
         if given is None and not self.host.in_op:
             # Another host is asking, between our operations.
             given = self.last_settings
-        return given or Settings.from_data(self.host.data.dict())
+        return (given or Settings.from_data(self.host.data.dict())).at(self.place)
 
     @property
     def sees_host(self) -> bool:
@@ -89,6 +95,11 @@ class Session:
         return self.role is Role.WORKER
 
     @property
+    def acts_for_others(self) -> bool:
+        turn = self.roster.turns.get((not self.previewing, self.host.current_op_hash or ""))
+        return turn is not None and turn.doer is self.host and len(self.roster.hosts) > 1
+
+    @property
     def control_plane(self) -> "Session":
         """Our own session, unless we are a worker. It connects if --limit has left it out."""
         session = Session.of(self.roster.control_plane)
@@ -111,48 +122,36 @@ class Session:
             # The user may have sat at the prompt for an hour.
             self._was_previewing = False
             self.has_pending_changes = False
+            self.place = place_of(self.host)
             self._planned.clear()
             self._reported.clear()
             self.forget()
-
-    def end_operation(self) -> None:
-        if not self.previewing:
-            self._news_since = self.roster.reads.now()
 
     @property
     def operation_names(self) -> set[str]:
         return self.host.state.get_op_meta(self.host.current_op_hash or "").names
 
     def add_time(self, seconds: float) -> None:
-        if stage := self.host.get_deploy_data().get(STAGE_KEY):
-            self.stage_seconds[stage] += seconds
+        if (stage := self.host.get_deploy_data().get(STAGE_KEY)) is not None:
+            self.stage_seconds[stage or "A first look"] += seconds
 
     def lock_host(self) -> None:
         if self.sees_host:
             self.shell.ensure_connected()
-            self.shell.lock.take(self.log)
+            if self.shell.lock.take(self.log):
+                self.forget()
+                self.roster.recall.end()
 
     def fact(self, fact: type[FactBase[T]], *args: object) -> T:
         """A fact, read as root and kept until something changes. Arguments must be hashable."""
         key = (fact, *args)
-        with self._reading:
+        with self._reading[key]:
             if key not in self._facts:
                 self._facts[key] = self._read(fact, args)
             return cast(T, self._facts[key])
 
-    def shared(self, read: Callable[..., T], *args: Hashable) -> T:
-        """`read(self.cluster, *args)`, or the answer that a peer got since we last did anything.
-
-        For lists that every host needs. The answer is not to be modified.
-        """
-        client = self.cluster
-        return self.roster.reads.get(
-            (read, *args), lambda: read(client, *args), since=self._news_since
-        )
-
     def forget(self, only: type[FactBase[Any]] | None = None) -> None:
         self._facts = {key: seen for key, seen in self._facts.items() if only not in (None, key[0])}
-        self._news_since = self.roster.reads.now()
 
     @property
     def host_state(self) -> HostState:
@@ -198,7 +197,34 @@ class Session:
         # The copy shares the connections, and tells this host's log what it waits for.
         client = copy(owner._client)
         client.progress, client.patience = self.progress, self._patience()
+        client.recall = self.roster.recall if self.in_site else Recall()
         return client
+
+    @contextmanager
+    def only_if_up(self) -> Iterator[None]:
+        """For a look that can wait: a cluster that is absent or down ends the block quietly."""
+        self._is_impatient = True
+        try:
+            with suppress(Refusal):
+                yield
+        finally:
+            self._is_impatient = False
+
+    @property
+    def in_site(self) -> bool:
+        """Then no operation of the user's comes between ours."""
+        return bool(self.host.get_deploy_data().get(SITE_KEY))
+
+    def in_due_course(self, wait: Callable[[], None]) -> None:
+        """Wait now; or within site at `catch_up`, so that add-ons start side by side."""
+        if self.in_site:
+            self._put_off.append(wait)
+        else:
+            wait()
+
+    def catch_up(self) -> None:
+        while self._put_off:
+            self._put_off.pop(0)()
 
     def forget_cluster(self) -> None:
         """Call after a reboot or kubeadm: the next use reads the credentials and waits afresh."""
@@ -264,7 +290,7 @@ class Session:
             )
 
     def _patience(self) -> float:
-        return min(self.settings.wait_timeout, 10 if self.previewing else 600)
+        return min(self.settings.wait_timeout, 10 if self.previewing or self._is_impatient else 600)
 
     def _arguments(self) -> dict[str, Any]:
         given = self.host.current_op_global_arguments

@@ -1,18 +1,14 @@
 """Work that the hosts of one cluster do once between them."""
 
-import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import gevent
 from gevent.event import Event
-from gevent.lock import RLock
 from pyinfra.api.host import Host
 from pyinfra.api.state import State
-
-T = TypeVar("T")
 
 _LOOK_AGAIN = 0.25
 
@@ -57,7 +53,7 @@ def _will_reach(host: Host, operation: str) -> bool:
 @contextmanager
 def _out_of_the_pool(state: State) -> Iterator[None]:
     """With more hosts than `--parallel`, the one we wait for may be queueing for our place."""
-    current = gevent.getcurrent()
+    current: Any = gevent.getcurrent()
     has_place = current in state.pool
     if has_place:
         state.pool.discard(current)
@@ -65,21 +61,3 @@ def _out_of_the_pool(state: State) -> Iterator[None]:
     yield
     if has_place:
         state.pool.add(current)
-
-
-class SharedReads:
-    """Lets many hosts use one answer from the API, but none an answer older than it asks for."""
-
-    def __init__(self) -> None:
-        self._clock = itertools.count(1)
-        self._answers: dict[Hashable, tuple[int, Any]] = {}
-        self._reading: dict[Hashable, RLock] = {}
-
-    def now(self) -> int:
-        return next(self._clock)
-
-    def get(self, key: Hashable, read: Callable[[], T], *, since: int) -> T:
-        with self._reading.setdefault(key, RLock()):
-            if key not in self._answers or self._answers[key][0] < since:
-                self._answers[key] = (self.now(), read())
-            return cast(T, self._answers[key][1])

@@ -10,6 +10,7 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
+from gevent.lock import RLock
 from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS
 from pyinfra.api.command import StringCommand
 from pyinfra.api.host import Host
@@ -52,6 +53,7 @@ class Shell:
         self.lock = HostLock(self.open)
         self.become_root = True
         self._given_arguments = arguments
+        self._first_command, self._has_worked = RLock(), False
 
     @cached_property
     def user(self) -> str:
@@ -71,6 +73,15 @@ class Shell:
 
     def attempt(self, script: str, *, secret: bool = False) -> Result:
         """Run and report. `secret` keeps the script and its output from -vv and -vvv."""
+        # Until one has worked, commands go singly, so that sudo's password is asked for once.
+        with self._first_command:
+            if not self._has_worked:
+                result = self._attempt(script, secret=secret)
+                self._has_worked = result.ok
+                return result
+        return self._attempt(script, secret=secret)
+
+    def _attempt(self, script: str, *, secret: bool) -> Result:
         self.ensure_connected()
         state = self.host.state
         if state.print_input and not secret:
@@ -115,6 +126,7 @@ class Shell:
             except DROPPED:
                 raise ConnectionLost.to(self.host) from None
             if line:
+                self._has_worked = True
                 return stream
             stream.close()
             if not is_retry:

@@ -15,7 +15,8 @@ from pyinfra.api.state import BaseStateCallback, State
 from pyinfra.context import ctx_host
 
 from pyinfra_kubevirt.findings import Refusal
-from pyinfra_kubevirt.runtime.session import SETTINGS_KEY, STAGE_KEY, Session
+from pyinfra_kubevirt.runtime.admission import names_are_distinct
+from pyinfra_kubevirt.runtime.session import SETTINGS_KEY, SITE_KEY, STAGE_KEY, Session
 from pyinfra_kubevirt.runtime.step import Interrupted, running_operations
 from pyinfra_kubevirt.settings import Settings
 
@@ -25,7 +26,10 @@ class Stage(Protocol):
 
 
 def stage(name: str) -> Callable[[Callable[[Settings], None]], Stage]:
-    """Like pyinfra's `@deploy`. Its operations find the settings on their session."""
+    """Like pyinfra's `@deploy`. Its operations find the settings on their session.
+
+    A stage with no name is site, which is made of the others.
+    """
 
     def decorate(function: Callable[[Settings], None]) -> Stage:
         @wraps(function, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
@@ -35,10 +39,16 @@ def stage(name: str) -> Callable[[Callable[[Settings], None]], Stage]:
             if global_arguments:
                 unknown = ", ".join(global_arguments)
                 raise DeployError(f"{unknown}: pass settings as Settings(...), or as host data")
-            settings = _admitted(Session.of(host), name, settings)
+            session = Session.of(host)
+            is_first = session.last_settings is None
+            settings = _admitted(session, name, settings).at(session.place)
             if not any(isinstance(each, _AtTheEnd) for each in host.state.callback_handlers):
                 host.state.add_callback_handler(_AtTheEnd())
-            with host.deploy(name, arguments, {SETTINGS_KEY: settings, STAGE_KEY: name}):
+            in_site = not name or session.in_site
+            data = {SETTINGS_KEY: settings, STAGE_KEY: name, SITE_KEY: in_site}
+            with host.deploy(name, arguments, data):
+                if is_first and len(session.roster.hosts) > 1:
+                    names_are_distinct(name="Each host has a node name of its own")
                 function(settings)
 
         del run.__wrapped__

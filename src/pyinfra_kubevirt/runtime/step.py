@@ -122,7 +122,6 @@ def _as_operation(
             yield from _refused(session, interrupted, changes=changes)
         finally:
             running_operations.discard(gevent.getcurrent())
-            session.end_operation()
             if not session.previewing:
                 session.add_time(time.monotonic() - started)
 
@@ -185,6 +184,7 @@ def _announced(session: Session, steps: Steps | None) -> Iterator[PyinfraCommand
                 session.log(f"\n{change.diff}")
             yield _Outcome(change.description, ok=True)
             has_changed = True
+            session.roster.recall.end()
             session.progress(change.description.partition("\n")[0])
             session.forget()
     finally:

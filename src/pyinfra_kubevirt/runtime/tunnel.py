@@ -7,6 +7,7 @@ from shlex import quote
 import gevent
 import paramiko
 from gevent.monkey import is_module_patched
+from paramiko.common import OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
 
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.runtime.link import DROPPED, Stream, read_line
@@ -52,7 +53,7 @@ class Tunnel:
                     "direct-tcpip", (address, port), ("127.0.0.1", 0), timeout=60
                 )
             except paramiko.ChannelException as error:
-                if error.code != paramiko.OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED:
+                if error.code != OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED:
                     raise ConnectionRefusedError(f"{address}:{port}: {error.text}") from None
                 self._can_forward = False
             except DROPPED as error:

@@ -17,7 +17,7 @@ from pyinfra_kubevirt.settings.storage import StorageSettings
 
 __all__ = ["Settings"]
 
-_SECRET_KEY = re.compile("cloud_init|sysprep|password|secret|token")
+_SECRET_KEY = re.compile("cloud_init|sysprep|private_ca|password|secret|token")
 
 
 class Settings(

@@ -3,7 +3,7 @@
 from ipaddress import IPv4Address, IPv4Network
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from pyinfra_kubevirt.settings.values import (
     DnsName,
@@ -22,7 +22,11 @@ from pyinfra_kubevirt.settings.values import (
 )
 
 KubeadmKind = Literal[
-    "InitConfiguration", "ClusterConfiguration", "KubeletConfiguration", "KubeProxyConfiguration"
+    "InitConfiguration",
+    "JoinConfiguration",
+    "ClusterConfiguration",
+    "KubeletConfiguration",
+    "KubeProxyConfiguration",
 ]
 
 
@@ -49,6 +53,27 @@ def _pool(value: object) -> str:
     if first > last:
         raise ValueError("expected the lower address first")
     return f"{first}/32" if first == last else pool
+
+
+_direct_host = matching(r"[\w.*:/\[\]-]+", "a host name, a domain, an address or a range")
+
+
+def _plain_proxy(url: str) -> str:
+    if not url.startswith("http://"):
+        raise ValueError("expected an http:// URL: it carries HTTPS as well")
+    return url
+
+
+def _certificates(value: object) -> str:
+    from cryptography.hazmat.primitives.serialization import Encoding
+    from cryptography.x509 import load_pem_x509_certificates
+
+    try:
+        found = load_pem_x509_certificates(text(value).encode())
+    except ValueError:
+        raise ValueError('expected PEM text, such as open("ca.pem").read()') from None
+    # Written anew, so that a key in the same file goes no further.
+    return "".join(each.public_bytes(Encoding.PEM).decode() for each in found)
 
 
 class KubernetesSettings(Section):
@@ -118,3 +143,12 @@ class SourceSettings(Section):
         {}, description="The sha256 of downloads, by that same relative path."
     )
     registry_mirror: Url | None = Field(None, description="Tried first for every image pull.")
+    http_proxy: Annotated[Url, AfterValidator(_plain_proxy)] | None = Field(
+        None, description="For downloads, apt, image pulls and imports, over HTTP and HTTPS."
+    )
+    no_proxy: Many[Annotated[str, BeforeValidator(_direct_host)]] = Field(
+        (), description="More names, domains and ranges that are reached without it."
+    )
+    private_ca: Annotated[str, BeforeValidator(_certificates)] | None = Field(
+        None, description="The PEM text of a CA that mirrors or the proxy are signed by."
+    )

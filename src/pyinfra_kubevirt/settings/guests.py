@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from pyinfra_kubevirt.settings import guest_values as values
 from pyinfra_kubevirt.settings.cluster import AddonSettings
+from pyinfra_kubevirt.settings.place import Place
 from pyinfra_kubevirt.settings.values import Count, DnsName, Image, Many, Name, Section
 
 _FLAT = "windows_vm_"
@@ -66,6 +67,7 @@ class Guest(Section):
     expose: values.Expose = "auto"
     sysprep: values.Sysprep = None
     cloud_init: values.CloudInit = None
+    _worker: str = PrivateAttr("")
 
     @field_validator(*_DEPENDENT)
     @classmethod
@@ -76,6 +78,16 @@ class Guest(Section):
         if info.field_name == "image_url" and not (value or has_path):
             raise ValueError("expected image_remote_path or image_url, or else image_local_path")
         return value
+
+    def on_worker(self, node: str) -> Self:
+        guest = self.model_copy()
+        guest._worker = node
+        return guest
+
+    @property
+    def worker(self) -> str:
+        """The node that it lives on, if that is a worker."""
+        return self._worker
 
     @property
     def is_windows(self) -> bool:
@@ -141,6 +153,8 @@ class GuestSettings(AddonSettings):
         (), description="The guests whose disks stage 14 may destroy."
     )
 
+    _place: Place | None = PrivateAttr(None)
+
     @field_validator(*(_FLAT + field for field in _DEPENDENT))
     @classmethod
     def _consistent(cls, value: Any, info: ValidationInfo) -> Any:
@@ -170,8 +184,26 @@ class GuestSettings(AddonSettings):
             raise ValueError("\n".join(faults))
         return guests
 
+    def at(self, place: Place | None) -> Self:
+        settings = self.model_copy()
+        settings._place = place
+        return settings
+
+    @property
+    def place(self) -> Place | None:
+        """None for a host that is a cluster of its own."""
+        return self._place
+
     @property
     def all_guests(self) -> tuple[Guest, ...]:
+        """The guests that live on this host."""
+        if (place := self._place) is None:
+            return self.declared_guests
+        guests = (guest for guest in self.declared_guests if guest.name in place.guests)
+        return tuple(guest.on_worker(place.node if place.is_worker else "") for guest in guests)
+
+    @property
+    def declared_guests(self) -> tuple[Guest, ...]:
         """The guest of the `windows_vm_*` keys, if it has an image, and then `guests`."""
         if not any(getattr(self, _FLAT + key) for key in _SOURCES):
             return self.guests
@@ -180,9 +212,9 @@ class GuestSettings(AddonSettings):
 
     @property
     def has_guests(self) -> bool:
-        return bool(self.all_guests)
+        return bool(self.declared_guests)
 
     @property
     def uses_minio(self) -> bool:
-        on_host = any(guest.image_remote_path for guest in self.all_guests)
+        on_host = any(guest.image_remote_path for guest in self.declared_guests)
         return on_host and self.image_import_route == "minio"

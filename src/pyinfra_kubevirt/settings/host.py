@@ -14,6 +14,7 @@ from pyinfra_kubevirt.settings.values import (
     Positive,
     ResourceName,
     Section,
+    Text,
     VgpuType,
     Word,
 )
@@ -31,6 +32,12 @@ class HostSettings(Section):
     )
     reboot_timeout: Positive = Field(900, description="Seconds to wait for a rebooted host.")
     wait_timeout: Positive = Field(900, description="Seconds to wait for anything in the cluster.")
+    confirm_reset: Many[Text] = Field(
+        (), description="The inventory hosts from which `deploys/reset.py` may remove the stack."
+    )
+    confirm_delete_disks: Many[Text] = Field(
+        (), description="Those on which it may also delete the guests' disks and TPM state."
+    )
     waived_findings: Many[Word] = Field((), description="Finding codes to treat as warnings.")
 
 

@@ -1,0 +1,97 @@
+"""The disks that a reset has kept on a host: attaching them again, or deleting them."""
+
+from collections.abc import Iterable
+from shlex import quote
+
+from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.hostplan import kept, paths
+from pyinfra_kubevirt.hostplan.kept import POLICY, Disk
+from pyinfra_kubevirt.kube.wait import wait_ready
+from pyinfra_kubevirt.manifests.common import namespace
+from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.operations import _files
+from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+
+DETACHED = "disks-detached"
+
+
+def on_host(session: Session) -> list[Disk]:
+    if not session.settings.builds_cluster:
+        return []
+    return kept.parse(_files.current(session, paths.KEPT_DISKS))
+
+
+def save(session: Session, disks: Iterable[Disk]) -> None:
+    _files.store(session, paths.KEPT_DISKS, kept.dump(disks))
+
+
+def listing(disks: Iterable[object]) -> str:
+    return "".join(f"\n    {disk}" for disk in disks)
+
+
+def planned_volumes(session: Session) -> list[Object]:
+    """The DataVolumes that a preview has said it would attach."""
+    disks = _attachable(session) if session.is_planned(DETACHED) else []
+    volumes = filter(None, (disk.data_volume(session.node_name) for disk in disks))
+    return [volume | {"status": {"phase": "Succeeded"}} for volume in volumes]
+
+
+@step
+def attached(session: Session) -> Steps:
+    disks, free = on_host(session), _attachable(session)
+    left = [disk for disk in disks if disk not in free]
+    if left:
+        problem = f"these kept disks are gone, or their names are in use:{listing(left)}"
+        remedy = (
+            "To have one back, delete the guest and the claim that now have its name. "
+            f"To forget one, take it out of {paths.KEPT_DISKS}."
+        )
+        session.judge([Finding("disk-left-detached", problem, remedy, Severity.WARNING)])
+    if free:
+        session.plan(DETACHED)
+        yield Change(f"attach the disks that a reset kept:{listing(free)}")
+        for disk in free:
+            _attach(session, disk)
+        save(session, left)
+
+
+@step
+def deleted(session: Session) -> Steps:
+    """Only where `confirm_delete_disks` names the host. Otherwise it says where they are."""
+    disks = on_host(session)
+    is_asked = session.host.name in session.settings.confirm_delete_disks
+    doomed = [disk for disk in disks if disk.folder and is_asked]
+    if doomed:
+        yield Change(f"DELETE for good:{listing(doomed)}")
+        folders = " ".join(quote(str(disk.folder)) for disk in doomed)
+        session.shell.run(f"rm -rf --one-file-system {folders}", doing="deleting the disks")
+        save(session, (disk for disk in disks if disk not in doomed))
+    if left := [disk for disk in disks if disk not in doomed]:
+        session.log(f"Kept, for a later install to attach:{listing(left)}")
+
+
+def _attachable(session: Session) -> list[Disk]:
+    """Of two with one name, the newer. A folder that someone has removed is no disk."""
+
+    def is_free(disk: Disk) -> bool:
+        if disk.folder and not session.shell.attempt(f"test -d {quote(disk.folder)}").ok:
+            return False
+        claim = (
+            None if session.is_planned("cluster-absent") else session.cluster.get(disk.claim_ref)
+        )
+        return claim is None or dig(claim, "spec", "volumeName") == disk.volume_name
+
+    return list({disk.claim_ref: disk for disk in on_host(session) if is_free(disk)}.values())
+
+
+def _attach(session: Session, disk: Disk) -> None:
+    client, node = session.cluster, session.node_name
+    timeout = session.settings.wait_timeout
+    data_volume = disk.data_volume(node)
+    client.apply(namespace(disk.namespace))
+    # In this order, so that CDI finds the claim and makes none of its own.
+    for wanted in filter(None, (disk.volume(node), disk.claim(), data_volume)):
+        if client.get(Ref.of(wanted)) is None:
+            client.apply(wanted)
+        wait_ready(client, [Ref.of(wanted)], timeout=timeout)
+    client.patch(disk.volume_ref, {"spec": {POLICY: disk.volume_spec[POLICY]}})

@@ -1,0 +1,87 @@
+"""Reads at once what site's operations would ask for one after another."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from gevent.lock import BoundedSemaphore
+
+from pyinfra_kubevirt import proofs
+from pyinfra_kubevirt import upstream as pins
+from pyinfra_kubevirt.facts.boot import BootSetup
+from pyinfra_kubevirt.facts.digest import FileDigests
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.hostplan import paths
+from pyinfra_kubevirt.kube.client import Client, concurrently
+from pyinfra_kubevirt.kube.survey import survey_objects
+from pyinfra_kubevirt.manifests.hyperconverged import API_VERSIONS, KIND
+from pyinfra_kubevirt.objects import Ref
+from pyinfra_kubevirt.operations import _files
+from pyinfra_kubevirt.operations._node import node_state
+from pyinfra_kubevirt.operations._sources import stamp_of
+from pyinfra_kubevirt.runtime import Session, check
+from pyinfra_kubevirt.runtime.bundles import bundle
+from pyinfra_kubevirt.runtime.downloads import is_at_hand
+
+Read = Callable[[], object]
+# sshd allows ten sessions, and the lock and the API's connections may need seven.
+_COMMANDS_AT_ONCE = 3
+_ALSO_READ = (
+    Ref("v1", "ServiceAccount", "default", "default"),
+    Ref("v1", "Namespace", proofs.NAMESPACE),
+    Ref("rbac.authorization.k8s.io/v1", "Role", "kube-proxy", "kube-system"),
+)
+_SURVEYED = ("Deployment", "DaemonSet", "Service", "StorageClass")
+
+
+@check
+def read_ahead(session: Session) -> None:
+    """What fails here is left for the operation that needs it to report."""
+    if not session.previewing:
+        session.lock_host()
+    room = BoundedSemaphore(_COMMANDS_AT_ONCE)
+
+    def in_turn(read: Read) -> None:
+        with room:
+            read()
+
+    reads: list[Read] = [partial(in_turn, read) for read in _of_the_host(session)]
+    if session.roster.recall.start((session.previewing, session.host.current_op_hash)):
+        reads.insert(0, partial(_of_the_cluster, session))
+    _all_at_once(reads)
+
+
+def _of_the_host(session: Session) -> list[Read]:
+    settings = session.settings
+    if not (session.sees_host and settings.builds_cluster):
+        return []
+    return [
+        lambda: session.host_state,
+        partial(node_state, session),
+        partial(session.fact, FileDigests, (paths.VIRTCTL,)),
+        partial(_files.read_record, session),
+        partial(session.fact, BootSetup),
+        *(partial(stamp_of, session, guest) for guest in settings.all_guests[:1]),
+    ]
+
+
+def _of_the_cluster(session: Session) -> None:
+    with session.only_if_up():
+        client = session.cluster
+        client.patience = 0
+        manifests = (pins.manifest(session.settings, c) for c in pins.components(session.settings))
+        # A file that has never been fetched has not been applied from here.
+        objects = [obj for each in manifests if is_at_hand(each) for obj in bundle(each)]
+        refs = [*_ALSO_READ, *(Ref.of(obj) for obj in objects if obj["kind"] not in _SURVEYED)]
+        _all_at_once(
+            [
+                partial(survey_objects, client),
+                *(partial(client.serves, version, KIND) for version in API_VERSIONS),
+                *(partial(Client.get, client, ref) for ref in refs),
+            ]
+        )
+
+
+def _all_at_once(reads: list[Read]) -> None:
+    with suppress(Refusal):
+        concurrently(lambda read: read(), reads)

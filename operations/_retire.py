@@ -1,0 +1,187 @@
+"""The first half of a reset: guests, KubeVirt and the cluster."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pyinfra_kubevirt import proofs
+from pyinfra_kubevirt.cluster_state import full_name
+from pyinfra_kubevirt.facts.boot import BootSetup
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
+from pyinfra_kubevirt.hostplan import kubeadm
+from pyinfra_kubevirt.kube.client import Client, concurrently
+from pyinfra_kubevirt.kube.wait import wait_gone
+from pyinfra_kubevirt.objects import Ref
+from pyinfra_kubevirt.operations import _files, _kept, _power
+from pyinfra_kubevirt.operations._cluster import KUBEVIRT
+from pyinfra_kubevirt.operations._kubevirt import configure
+from pyinfra_kubevirt.operations._node import node_state
+from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
+from pyinfra_kubevirt.templates import render
+
+_UNINSTALL_SECONDS = 300
+
+
+@check
+def confirmed(session: Session) -> None:
+    settings, known = session.settings, [host.name for host in session.host.inventory]
+    named = [*settings.confirm_reset, *settings.confirm_delete_disks]
+    strangers = [name for name in named if name not in known]
+    if strangers or not any(
+        peer.host.name in peer.settings.confirm_reset for peer in _all(session)
+    ):
+        raise Refusal.of(
+            "reset-not-confirmed",
+            "this removes the cluster from a host, and the settings name "
+            f"{', '.join(named) or 'none'}; the hosts are {', '.join(known)}",
+            "Add --data confirm_reset=NAME. With --dry it lists all that would go.",
+        )
+    if session.host.name not in settings.confirm_reset:
+        session.log("confirm_reset does not name this host, so it stays as it is")
+    elif not settings.builds_cluster or (
+        node_state(session).cluster.present and not has_our_cluster(session)
+    ):
+        raise Refusal.of(
+            "cluster-not-ours",
+            "we did not create the cluster on this host, so we do not reset it",
+            "Remove it by the means that made it. A reset then undoes what is ours on the host.",
+        )
+    elif has_our_cluster(session):
+        _kept.on_host(session)
+        _require_no_other_nodes(session, going=settings.confirm_reset)
+
+
+@step
+def guests_off(session: Session) -> Steps:
+    if not has_our_cluster(session):
+        return
+    if (client := api_if_up(session)) is None:
+        if count := session.fact(BootSetup).qemu_processes:
+            problem = f"{count} guests run, and the cluster that could shut them down is away"
+            session.judge([Finding("guests-running", problem, "Shut them down from within.")])
+        return
+    if not (instances := _power.instances_here(session)):
+        return
+    yield Change(f"shut down {', '.join(map(full_name, instances))}")
+    client.patch(Ref("v1", "Node", session.node_name), {"spec": {"unschedulable": True}})
+
+    def shut_down(instance: Ref) -> tuple[Finding, ...]:
+        if client.get(vm := replace(instance, kind="VirtualMachine")):
+            return _power.stop(session, vm).findings
+        client.delete(instance)
+        wait_gone(client, [instance], timeout=session.settings.wait_timeout)
+        return ()
+
+    ends = concurrently(shut_down, map(Ref.of, instances))
+    session.judge(replace(each, severity=Severity.WARNING) for end in ends for each in end)
+
+
+@step
+def cards_withdrawn(session: Session) -> Steps:
+    """A worker's entries in the KubeVirt CR. Those that another node has too stay."""
+    client = api_if_up(session) if session.is_worker and has_our_cluster(session) else None
+    if client and client.list(KUBEVIRT.api_version, KUBEVIRT.kind):
+        yield from configure(session, {session.node_name: []})
+
+
+@step
+def worker_left(session: Session) -> Steps:
+    if session.is_worker and has_our_cluster(session):
+        client, node = api_if_up(session), session.node_name
+        yield Change(f"take node {node} out of the cluster with `kubeadm reset`, network and all")
+        _kubeadm_reset(session)
+        if client is None:
+            problem = f"the cluster is away, so it still lists node {node}"
+            session.judge(
+                [Finding("node-remains", problem, f"kubectl delete node {node}", Severity.WARNING)]
+            )
+        else:
+            client.delete(proofs.record_ref(node))
+            client.delete(Ref("v1", "Node", node))
+        _forget_cluster(session)
+
+
+@step
+def kubevirt_removed(session: Session) -> Steps:
+    """Its operator takes away what it has put on the node. The operator goes with the cluster."""
+    if session.is_worker or not has_our_cluster(session) or (client := api_if_up(session)) is None:
+        return
+    if resources := list(map(Ref.of, client.list(KUBEVIRT.api_version, KUBEVIRT.kind))):
+        yield Change("uninstall KubeVirt")
+        _require_no_other_nodes(session, going=())
+        try:
+            delete_all(session, resources, min(session.settings.wait_timeout, _UNINSTALL_SECONDS))
+        except Refusal as refusal:
+            session.log(f"KubeVirt goes with the cluster: {refusal.findings[0].problem}")
+
+
+@step
+def cluster_removed(session: Session) -> Steps:
+    if not session.is_worker and has_our_cluster(session):
+        yield Change(
+            "remove the cluster and every object in it with `kubeadm reset`, network and all"
+        )
+        _require_no_other_nodes(session, going=())
+        _kubeadm_reset(session)
+        _forget_cluster(session)
+
+
+def has_our_cluster(session: Session) -> bool:
+    entry = _files.read_record(session).cluster
+    return entry is not None and entry.origin != "found"
+
+
+def api_if_up(session: Session) -> Client | None:
+    """None if the cluster does not answer: a broken one is a reason for a reset."""
+    answers = False
+    with session.only_if_up():
+        session.cluster.list("v1", "Node")
+        answers = True
+    return session.cluster if answers else None
+
+
+def delete_all(session: Session, refs: list[Ref], timeout: float | None = None) -> None:
+    for ref in refs:
+        session.cluster.delete(ref)
+    wait_gone(session.cluster, refs, timeout=timeout or session.settings.wait_timeout)
+
+
+def _all(session: Session) -> Iterator[Session]:
+    return map(Session.of, session.host.inventory)
+
+
+def _require_no_other_nodes(session: Session, going: tuple[str, ...]) -> None:
+    """Their disks would be left with no record. With the cluster away, the inventory tells."""
+    if session.is_worker:
+        return
+    workers = [peer for peer in session.peers if peer.is_worker]
+    if client := api_if_up(session):
+        leaving = {peer.node_name for peer in [session, *workers] if peer.host.name in going}
+        nodes = (Ref.of(node).name for node in client.list("v1", "Node"))
+        others = [name for name in nodes if name not in {session.node_name, *leaving}]
+    else:
+        members = (peer for peer in workers if peer.host.name not in going)
+        others = [peer.host.name for peer in members if has_our_cluster(peer)]
+    if others:
+        raise Refusal.of(
+            "workers-remain",
+            f"the control plane goes last, and the cluster still has {', '.join(others)}",
+            "Name them in confirm_reset too. If one is gone for good: kubectl delete node NAME",
+        )
+
+
+def _kubeadm_reset(session: Session) -> None:
+    session.progress("kubeadm removes the node's pods and files")
+    reset = f"kubeadm reset --force --cri-socket {kubeadm.CRI_SOCKET}"
+    session.shell.run(_files.logged(reset), doing="`kubeadm reset`")
+    session.forget()
+    # It only warns of what it could not remove.
+    if left := node_state(session).cluster.present:
+        raise session.shell.failure("`kubeadm reset`", f"it left {', '.join(sorted(left))}")
+    cleanup = render("network-cleanup.sh", pod_cidr=session.settings.pod_cidr)
+    session.shell.run(cleanup.text, doing="removing the pod network")
+
+
+def _forget_cluster(session: Session) -> None:
+    with _files.recording(session) as record:
+        record.cluster = None
+    session.forget_cluster()

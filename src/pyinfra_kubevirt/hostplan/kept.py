@@ -1,0 +1,173 @@
+"""Disks that outlive their cluster, each as the objects that attach it to the next one."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+from posixpath import basename
+from typing import Self
+
+from pyinfra_kubevirt.cluster_state import SELECTED_NODE
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.hostplan import paths
+from pyinfra_kubevirt.hostplan.files import File
+from pyinfra_kubevirt.manifests import volumes
+from pyinfra_kubevirt.manifests.addons import LOCAL_PATH_CLASS
+from pyinfra_kubevirt.manifests.common import HOSTNAME, MANAGED
+from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.settings import Settings
+from pyinfra_kubevirt.settings.guest_values import size_text
+
+STATE_OF = "persistent-state-for"
+"""The label by which KubeVirt finds a guest's TPM and EFI state."""
+POLICY = "persistentVolumeReclaimPolicy"
+_FORMAT = 1
+# With this on its claim, CDI takes a volume as filled and never writes to it.
+_POPULATED_FOR = "cdi.kubevirt.io/storage.populatedFor"
+_PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Disk:
+    namespace: str
+    name: str
+    node: str
+    labels: dict[str, str]
+    notes: dict[str, str]
+    size: str | None
+    """Of its DataVolume. None for a bare claim, such as a guest's TPM state."""
+    volume_name: str
+    volume_spec: Object
+    provisioner: str | None
+
+    @classmethod
+    def of(cls, volume: Object, claim: Object, data_volume: Object | None, node: str) -> Self:
+        notes = dig(data_volume, "metadata", "annotations", default={})
+        return cls(
+            namespace=claim["metadata"]["namespace"],
+            name=claim["metadata"]["name"],
+            node=node,
+            labels=dig(data_volume or claim, "metadata", "labels", default={}),
+            notes={k: v for k, v in notes.items() if k.startswith("pyinfra-kubevirt/")},
+            size=volumes.size_of(data_volume) if data_volume else None,
+            volume_name=volume["metadata"]["name"],
+            volume_spec={k: v for k, v in volume["spec"].items() if k != "claimRef"},
+            provisioner=dig(volume, "metadata", "annotations", _PROVISIONED_BY),
+        )
+
+    @property
+    def claim_ref(self) -> Ref:
+        return Ref("v1", "PersistentVolumeClaim", self.name, self.namespace)
+
+    @property
+    def volume_ref(self) -> Ref:
+        return Ref("v1", "PersistentVolume", self.volume_name)
+
+    @property
+    def folder(self) -> str | None:
+        """Only one that a provisioner made for this volume alone."""
+        path = _path_of(self.volume_spec)
+        return path if path and basename(path).startswith(self.volume_name) else None
+
+    def volume(self, node: str) -> Object:
+        """It retains its data until its claim is bound."""
+        spec = deepcopy(self.volume_spec)
+        for term in dig(spec, "nodeAffinity", "required", "nodeSelectorTerms", default=[]):
+            for rule in term.get("matchExpressions", []) + term.get("matchFields", []):
+                rule["values"] = [node if each == self.node else each for each in rule["values"]]
+        spec |= {POLICY: "Retain", "claimRef": {"namespace": self.namespace, "name": self.name}}
+        notes = {_PROVISIONED_BY: self.provisioner} if self.provisioner else {}
+        return self.volume_ref.stub(metadata={"annotations": notes}, spec=spec)
+
+    def claim(self) -> Object:
+        same = ("accessModes", "storageClassName", "volumeMode")
+        spec = {key: self.volume_spec[key] for key in same if key in self.volume_spec}
+        spec |= {
+            "volumeName": self.volume_name,
+            "resources": {"requests": self.volume_spec["capacity"]},
+        }
+        notes = {_POPULATED_FOR: self.name} if self.size else {}
+        return self.claim_ref.stub(
+            metadata={"labels": self.labels, "annotations": notes}, spec=spec
+        )
+
+    def data_volume(self, node: str) -> Object | None:
+        """Its source is an upload, the one kind for which CDI writes nothing by itself."""
+        if self.size is None:
+            return None
+        storage = {key: self.claim()["spec"][key] for key in ("accessModes", "volumeMode")}
+        return volumes.volume_ref(self.namespace, self.name).stub(
+            metadata={"labels": self.labels, "annotations": self.notes | {SELECTED_NODE: node}},
+            spec={
+                "source": {"upload": {}},
+                "storage": storage | {"resources": {"requests": {"storage": self.size}}},
+            },
+        )
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}: {whereabouts(self.volume_spec)}"
+
+
+def whereabouts(spec: Object) -> str:
+    if nfs := spec.get("nfs"):
+        return f"{nfs['server']}:{nfs['path']}"
+    if csi := spec.get("csi"):
+        return f"volume {csi['volumeHandle']} of {csi['driver']}"
+    return _path_of(spec) or "on other storage"
+
+
+def in_folders(folders: Mapping[str, int], settings: Settings, node: str) -> Iterator[Disk]:
+    """With no cluster to ask, local-path's folder names tell. The values are the disks' sizes."""
+    names = "|".join(guest.name for guest in settings.declared_guests)
+    of_a_guest = rf"(?:{names})-(?:disk(?:-\d+)?|installer)|{STATE_OF}-({names})-\w+"
+    on_node = {"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": [node]}]}
+    for folder, size in folders.items() if names else ():
+        match = re.fullmatch(rf"(pvc-[-\w]+?)_{settings.vm_namespace}_({of_a_guest})", folder)
+        if match and (match[3] or size):
+            yield Disk(
+                namespace=settings.vm_namespace,
+                name=match[2],
+                node=node,
+                labels={STATE_OF: match[3]} if match[3] else MANAGED,
+                notes={},
+                size=None if match[3] else size_text(size),
+                volume_name=match[1],
+                volume_spec={
+                    "accessModes": ["ReadWriteOnce"],
+                    "capacity": {"storage": size_text(max(size, 10 << 20))},
+                    "hostPath": {"path": f"{paths.LOCAL_PATH}/{folder}", "type": "Directory"},
+                    "nodeAffinity": {"required": {"nodeSelectorTerms": [on_node]}},
+                    POLICY: "Delete",
+                    "storageClassName": LOCAL_PATH_CLASS,
+                    "volumeMode": "Filesystem",
+                },
+                provisioner="rancher.io/local-path",
+            )
+
+
+def dump(disks: Iterable[Disk]) -> File | None:
+    if not (listed := list(map(asdict, disks))):
+        return None
+    return File.of(json.dumps({"format": _FORMAT, "disks": listed}, indent=2) + "\n", 0o600)
+
+
+def parse(file: File | None) -> list[Disk]:
+    if file is None:
+        return []
+    try:
+        stored = json.loads(file.content)
+        if stored["format"] == _FORMAT:
+            return [Disk(**each) for each in stored["disks"]]
+    except (LookupError, TypeError, ValueError):
+        pass
+    raise Refusal.of(
+        "record-unreadable",
+        f"{paths.KEPT_DISKS} is damaged, or from a newer release",
+        "Upgrade pyinfra-kubevirt, or mend the file. Without it, kept disks stay detached.",
+    )
+
+
+def _path_of(spec: Object) -> str | None:
+    path: str | None = dig(spec, "hostPath", "path") or dig(spec, "local", "path")
+    return path
