@@ -4,20 +4,17 @@ apt, dpkg, curl, our initramfs hook, our GRUB drop-in and `kubeadm config valida
 The scripts in bare_bin/ stand in for the rest, and `boot` for the kernel and udev.
 """
 
-import itertools
 import re
 import shutil
 import tarfile
 import threading
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 from lab.programs import KUBERNETES_VERSION
 from lab.rig import ubuntu
+from lab.rig.control_plane import POD_CIDR, ApiServer
 from lab.rig.host import Host
-from lab.rig.rig import POD_CIDR, Rig
 from lab.rig.sysfs import Card
 
 INITRAMFS = f"/boot/initrd.img-{ubuntu.KERNEL}"
@@ -32,17 +29,19 @@ _FOLDERS = (
     "/run/rig/units /var/cache/apt/archives/partial /var/lib/apt/lists/partial "
     "/var/lib/dpkg/info /var/lib/dpkg/updates /var/log/apt /boot/grub"
 )
-_numbers = itertools.count(2)
 
 
 class BareHost(Host):
-    def __init__(self, rig: Rig, cards: Iterable[Card]) -> None:
-        number = next(_numbers)
-        super().__init__(rig.server, f"bare{number}", number, cards)
-        # Its init leads to the rig's own cluster, where it takes the place of the first node.
-        self.data["node_name"] = self.node_name = rig.hosts[0].name
+    """Its `kubeadm init` leads to the rig's own cluster, in which it is the node `node_name`."""
+
+    def __init__(
+        self, server: ApiServer, name: str, number: int, cards: Iterable[Card], node_name: str = ""
+    ) -> None:
+        super().__init__(server, name, number, cards)
+        self.data["node_name"] = self.node_name = node_name or name
         self.reboots = 0
         self.boot_binds = True
+        self._native: dict[str, str | None] = {}
         for folder in _FOLDERS.split():
             self.path(folder).mkdir(parents=True, exist_ok=True)
         for folder in (
@@ -60,6 +59,20 @@ class BareHost(Host):
         self.write("/etc/fstab", "/dev/sda / ext4 defaults 0 1\n/swap.img none swap sw 0 0\n")
         self.write("/etc/default/grub", 'GRUB_CMDLINE_LINUX="intel_iommu=on iommu=pt"\n')
         self.add_kernel(ubuntu.KERNEL)
+        self._ended = threading.Event()
+        threading.Thread(target=self._obey, daemon=True).start()
+        server.cleanup.callback(self.power_off)
+
+    def power_off(self) -> None:
+        self._ended.set()
+
+    def _obey(self) -> None:
+        """The stand-in programs leave orders for what a sandbox cannot do."""
+        while not self._ended.wait(0.05):
+            for order, carry_out in (("reboot", self.boot), ("join", self.register)):
+                if (file := self.path(f"/run/rig/{order}")).exists():
+                    carry_out()
+                    file.unlink()
 
     def add_kernel(self, release: str) -> None:
         self.write(f"/boot/vmlinuz-{release}", "")
@@ -93,24 +106,22 @@ class BareHost(Host):
         return sorted(set(re.findall(r'KERNEL=="(.*?)"', rules)))
 
     def boot(self) -> None:
-        for address in self.bound_by() if self.boot_binds else ():
-            self.rebind(address, "vfio-pci")
+        bound = self.bound_by() if self.boot_binds else []
+        for address in {*bound, *self._native} - self._native.keys():
+            self._native[address] = self.driver(address)
+        for address, native in self._native.items():
+            self.rebind(address, "vfio-pci" if address in bound else native)
         self.reboots += 1
-        self.write(ubuntu.BOOT_ID, f"{uuid.uuid4()}\n")
-
-    def _register(self) -> None:
-        """It has no Node of its own."""
-
-    def _tell_kubelet(self) -> None:
-        """No kubelet watches its cards."""
+        self.reboot()
 
     def _add_programs(self) -> None:
         programs = self.path("/usr/local/sbin")
         shutil.copytree(Path(__file__).with_name("bare_bin"), programs, dirs_exist_ok=True)
-        for name in ("mkinitramfs", "modprobe", "udevadm"):
+        for name in ("mkinitramfs", "modprobe", "swapon", "udevadm"):
             (programs / name).symlink_to("/bin/true")
         # The kubeadm package links to it.
         (programs / "kubeadm").rename(self.path("/run/rig/kubeadm-stand-in"))
+        self.path("/run/rig/kubectl").symlink_to(self.server.bin / "kubectl")
         self.path("/run/rig/kubeadm").symlink_to(self.server.bin / "kubeadm")
 
     def _add_proc(self) -> None:
@@ -126,6 +137,7 @@ class BareHost(Host):
     def _add_cluster_files(self) -> None:
         files = {
             "admin.conf": self.server.kubeconfig.read_text(),
+            "pki/ca.crt": self.server.authority.certificate.read_text(),
             "pki/ca.key": "",
             "manifests/etcd.yaml": f"    - --name={self.node_name}\n",
             "manifests/kube-scheduler.yaml": "",
@@ -136,26 +148,3 @@ class BareHost(Host):
         }
         for name, text in files.items():
             self.write(f"/run/rig/kubernetes/{name}", text)
-
-
-@contextmanager
-def bare_host(rig: Rig, *cards: Card) -> Iterator[BareHost]:
-    """A new host that is the whole inventory for a while, and reboots when it is told to."""
-    host, done = BareHost(rig, cards), threading.Event()
-
-    def obey() -> None:
-        order = host.path("/run/rig/reboot")
-        while not done.wait(0.05):
-            if order.exists():
-                order.unlink()
-                host.boot()
-
-    thread = threading.Thread(target=obey)
-    thread.start()
-    others, rig.hosts = rig.hosts, [host]
-    try:
-        yield host
-    finally:
-        done.set()
-        thread.join()
-        rig.hosts = others

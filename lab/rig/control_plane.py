@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import secrets
 import socket
 import subprocess
 import tempfile
@@ -20,11 +21,13 @@ from lab.standin.pki import Authority
 from lab.standin.processes import end, free_port, spawn
 
 ADMIN = "kubernetes-admin"
+POD_CIDR = "10.244.0.0/16"
 WRITES = ("create", "update", "patch", "delete", "deletecollection")
 # No node lifecycle controller: the stand-in kubelet sends no heartbeats, so an idle rig is idle.
 CONTROLLERS = (
     "clusterrole-aggregation,daemonset,deployment,endpointslice,garbagecollector,namespace,"
-    "persistentvolume-binder,pv-protection,pvc-protection,replicaset,serviceaccount"
+    "persistentvolume-binder,podgc,pv-protection,pvc-protection,replicaset,"
+    "resourceclaim-controller,serviceaccount"
 )
 AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
@@ -115,6 +118,8 @@ class ApiServer:
         }
         self._run("etcd", etcd)
         (self.folder / "audit.yaml").write_text(json.dumps(AUDIT_POLICY))
+        self.token = secrets.token_hex(16)
+        (self.folder / "tokens.csv").write_text(f"{self.token},{ADMIN},1,system:masters\n")
         self._pair = self.authority.issue("apiserver", self.address, "kubernetes")
         self._serve()
 
@@ -129,6 +134,8 @@ class ApiServer:
             "tls-private-key-file": key,
             "client-ca-file": self.authority.certificate,
             "authorization-mode": "RBAC",
+            "enable-bootstrap-token-auth": "true",
+            "token-auth-file": self.folder / "tokens.csv",
             "service-account-issuer": "https://kubernetes.default.svc",
             "service-account-key-file": key,
             "service-account-signing-key-file": key,

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class Host:
         for card in cards:
             self._sysfs.add_card(card)
         self._start_sshd()
-        self._register()
+        self.kubelet_port = free_port(self.address)
 
     def path(self, path: str) -> Path:
         """Where the host's file is on this machine."""
@@ -94,6 +94,18 @@ class Host:
         self._sysfs.rebind(address, driver)
         self._tell_kubelet()
 
+    def offer_vgpus(self, address: str, types: Mapping[str, tuple[str, int]]) -> None:
+        """As the vGPU manager does: each type's id, with its name and how many fit on the card."""
+        for type_id, (name, count) in types.items():
+            folder = self._sysfs.device(address) / "mdev_supported_types" / type_id
+            (folder / "devices").mkdir(parents=True)
+            (folder / "name").write_text(f"{name}\n")
+            (folder / "available_instances").write_text(f"{count}\n")
+
+    def driver(self, address: str) -> str | None:
+        link = self._sysfs.device(address) / "driver"
+        return link.resolve().name if link.exists() else None
+
     def unassign_bar(self, address: str) -> None:
         self._sysfs.unassign_bar(address)
 
@@ -102,12 +114,16 @@ class Host:
         boot_id = str(uuid.uuid4())
         self.write(ubuntu.BOOT_ID, f"{boot_id}\n")
         patch = {"status": {"nodeInfo": {"bootID": boot_id}}}
-        self.server.api.patch("Node", self.name, None, patch, "status")
+        self._patch_node(patch, "status")
 
     def _tell_kubelet(self) -> None:
         """The stand-ins look at the host's files only when something changes in the cluster."""
         patch = {"metadata": {"annotations": {"lab/changed": uuid.uuid4().hex}}}
-        self.server.api.patch("Node", self.name, None, patch)
+        self._patch_node(patch)
+
+    def _patch_node(self, patch: Any, subresource: str = "") -> None:
+        if self.server.api.get("Node", self.name):
+            self.server.api.patch("Node", self.name, None, patch, subresource)
 
     def _lay_out(self) -> None:
         for folder in ubuntu.FOLDERS.split():
@@ -163,7 +179,8 @@ class Host:
             log = (self.server.folder / f"sshd-{self.name}.log").read_text()
             raise RuntimeError(f"The sandbox did not start. Are user namespaces allowed?\n{log}")
 
-    def _register(self) -> None:
+    def register(self) -> None:
+        """Make it a node, as its kubelet would."""
         labels = {"kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux"}
         labels |= {"kubernetes.io/arch": "amd64"}
         labels |= {CONTROL_PLANE: "", EXCLUDED: ""} if self.is_control_plane else {}
@@ -177,7 +194,7 @@ class Host:
             "capacity": size,
             "allocatable": size,
             "conditions": [condition("Ready", True, "KubeletReady")],
-            "daemonEndpoints": {"kubeletEndpoint": {"Port": free_port(self.address)}},
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": self.kubelet_port}},
             "nodeInfo": {
                 "architecture": "amd64",
                 "bootID": self.path(ubuntu.BOOT_ID).read_text().strip(),

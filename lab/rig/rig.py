@@ -1,20 +1,22 @@
 """A whole cluster, and the real pyinfra command to run against it."""
 
 import dataclasses
+import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 
 from lab.programs import KUBERNETES_VERSION
-from lab.rig.control_plane import ApiServer
+from lab.rig.bare import BareHost
+from lab.rig.control_plane import POD_CIDR, ApiServer
 from lab.rig.host import Host
 from lab.rig.running import Result, accepts, finish, wait_until
 from lab.rig.sysfs import Card
@@ -25,7 +27,6 @@ from lab.standin.objects import new
 from lab.standin.processes import end, spawn
 
 REPOSITORY = Path(__file__).parents[2]
-POD_CIDR = "10.244.0.0/16"
 
 
 class FaultSwitches:
@@ -48,10 +49,16 @@ class FaultSwitches:
 
 
 class Rig:
-    """Takes each host's cards by host name. The first host is the control plane."""
+    """Takes each host's cards by host name. The first host is the control plane.
 
-    def __init__(self, hosts: Mapping[str, Iterable[Card]] | None = None) -> None:
-        self._cards = hosts or {"gpu1": [Card()]}
+    `bare` hosts have yet to go through stages 00 and 02, and workers among them to join.
+    """
+
+    def __init__(
+        self, hosts: Mapping[str, Iterable[Card]] | None = None, *, bare: bool = False
+    ) -> None:
+        self._cards, self._bare = hosts or {"gpu1": [Card()]}, bare
+        self._numbers = itertools.count(len(self._cards) + 1)
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
@@ -63,7 +70,10 @@ class Rig:
             self.home.mkdir()
             server.start_controllers()
             numbered = enumerate(self._cards.items(), 1)
-            self.hosts = [Host(server, name, number, cards) for number, (name, cards) in numbered]
+            kind = BareHost if self._bare else Host
+            self.hosts = [kind(server, name, number, cards) for number, (name, cards) in numbered]
+            for host in self.hosts[:1] if self._bare else self.hosts:
+                host.register()
             self.data: dict[str, Any] = {
                 "download_mirror": str(self.folder / "mirror"),
                 "download_digests": mirror.build(self.folder / "mirror"),
@@ -89,8 +99,23 @@ class Rig:
             for name, values in merged.items()
         ]
         path = Path(tempfile.mkdtemp(prefix="inventory-", dir=self.folder)) / "inventory.py"
-        path.write_text(f"hosts = {hosts!r}\n")
+        groups = (
+            {"control_plane": hosts[:1], "workers": hosts[1:]} if hosts[1:] else {"hosts": hosts}
+        )
+        path.write_text("".join(f"{name} = {members!r}\n" for name, members in groups.items()))
         return path
+
+    @contextmanager
+    def bare_host(self, *cards: Card) -> Iterator[BareHost]:
+        """A new host that is the whole inventory for a while, in the first node's place."""
+        number, others = next(self._numbers), self.hosts
+        host = BareHost(self.server, f"bare{number}", number, cards, others[0].name)
+        self.hosts = [host]
+        try:
+            yield host
+        finally:
+            host.power_off()
+            self.hosts = others
 
     def start(self, program: str, *arguments: object, **options: Any) -> "subprocess.Popen[str]":
         """Start a command of this Python environment, with a home folder of its own."""
@@ -135,10 +160,13 @@ class Rig:
         }
         data = {"ClusterConfiguration": yaml.safe_dump(config)}
         self.api.create(new("ConfigMap", "kubeadm-config", "kube-system", data=data))
-        for document in yaml.safe_load_all((self.folder / "mirror" / mirror.CALICO).read_text()):
+        calico = yaml.safe_load_all((self.folder / "mirror" / mirror.CALICO).read_text())
+        for document in () if self._bare else calico:
             self.api.create(document)
 
     def _start_standins(self) -> None:
+        kubelets = {host.name: [host.address, host.kubelet_port] for host in self.hosts}
+        (self.folder / "hosts/kubelets.json").write_text(json.dumps(kubelets))
         process = self.server.launch(
             "standin",
             *(sys.executable, "-m", "lab.standin", "--kubeconfig", self.server.rig_kubeconfig),
@@ -146,10 +174,7 @@ class Rig:
             cwd=REPOSITORY,
             env=os.environ | {"PATH": f"{os.environ['PATH']}:{self.server.bin}"},
         )
-        last = self.hosts[-1]
-        port = self.api.get("Node", last.name)["status"]["daemonEndpoints"]["kubeletEndpoint"][
-            "Port"
-        ]
-        wait_until(lambda: process.poll() is not None or accepts(last.address, port), "stand-ins")
+        last = self.hosts[-1].address, self.hosts[-1].kubelet_port
+        wait_until(lambda: process.poll() is not None or accepts(*last), "stand-ins")
         if process.poll() is not None:
             raise RuntimeError((self.folder / "standin.log").read_text())

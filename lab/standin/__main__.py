@@ -2,6 +2,7 @@
 
 import argparse
 import ipaddress
+import json
 import logging
 import time
 from pathlib import Path
@@ -73,22 +74,22 @@ def run_in_lab(api: Api, node: Object, authority: Authority) -> None:
     cluster.run(controllers, settle=0.2)
 
 
-def run_on_rig(api: Api, nodes: list[Object], authority: Authority, hosts: Path) -> None:
+def run_on_rig(api: Api, authority: Authority, hosts: Path) -> None:
     from lab.standin.kube_proxy import KubeProxy
     from lab.standin.kubelet import Kubelet
     from lab.standin.kubelet_api import KubeletApi
 
     cluster = Cluster(api)
-    machines: dict[str, Machine] = {n: FolderMachine(n, hosts / n) for n in map(name_of, nodes)}
+    kubelets = json.loads((hosts / "kubelets.json").read_text())
+    machines: dict[str, Machine] = {name: FolderMachine(name, hosts / name) for name in kubelets}
     controllers, routes = add_ons(
         cluster, machines, authority.certificate.read_text(), "127.0.0.0/8"
     )
-    addresses = [node["status"]["addresses"][0]["address"] for node in nodes]
+    addresses = [address for address, _ in kubelets.values()]
     pair = authority.issue("front", *SERVICE_NAMES)
     front = web.Server((addresses[0], 0), pair, routes).socket.getsockname()
     kubelet = Kubelet(cluster, machines, addresses[0])
-    for address, node in zip(addresses, nodes, strict=True):
-        port = node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+    for address, port in kubelets.values():
         web.Server((address, port), pair, KubeletApi(kubelet).routes)
     controllers += [
         ("Node", kubelet.report_devices),
@@ -107,7 +108,7 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     api, nodes = wait_for_nodes(options.kubeconfig)
     if options.hosts:
-        run_on_rig(api, nodes, Authority(options.state), options.hosts)
+        run_on_rig(api, Authority(options.state), options.hosts)
     else:
         run_in_lab(api, nodes[0], Authority(options.state))
 

@@ -9,6 +9,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 from lab.programs import KUBERNETES_VERSION
+from lab.rig import Rig
 
 # `containerd --config FILE config dump`
 CONTAINERD = '#!/bin/sh\nexec cat "$2"\n'
@@ -19,7 +20,7 @@ LONG_AGO = "--faked-system-time=20200101T000000"
 
 class Keys:
     def __init__(self, home):
-        home.mkdir(mode=0o700)
+        home.mkdir(mode=0o700, parents=True)
         self.home = home
 
     def gpg(self, *arguments):
@@ -112,3 +113,20 @@ def served(folder):
         finally:
             server.shutdown()
             keys.stop()
+
+
+def point_at(host, repository):
+    host.write("/etc/apt/sources.list", f"deb [trusted=yes] {repository.url}/distro ./\n")
+    host.data["kubernetes_apt_url"] = f"{repository.url}/kubernetes"
+    host.data["kubernetes_apt_key_fingerprint"] = repository.fingerprint
+    host.data["kubeadm_skip_phases"] = ["addon"]
+
+
+@contextmanager
+def bare_rig(hosts=None):
+    """A rig on which all of site can run."""
+    with Rig(hosts, bare=True) as rig, served(rig.folder / "apt") as repository:
+        rig.repository = repository
+        for host in rig.hosts:
+            point_at(host, repository)
+        yield rig

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from lab.rig import Card
-from lab.rig.bare import INITRAMFS, bare_host
+from lab.rig.bare import INITRAMFS
 from pyinfra_kubevirt.hostplan import paths
 from tests.rig.expect import refused, succeeded
 
@@ -19,7 +19,7 @@ CARD = Card(GPU, audio_id="10de:10f8", driver="nouveau")
 
 @pytest.fixture
 def host(rig):
-    with bare_host(rig, CARD, Card(TWIN, driver="nouveau")) as host:
+    with rig.bare_host(CARD, Card(TWIN, driver="nouveau")) as host:
         host.data["gpu_pci_addresses"] = [GPU]
         yield host
 

@@ -10,9 +10,8 @@ import pytest
 
 from lab.programs import KUBERNETES_VERSION
 from lab.rig import Card
-from lab.rig.bare import bare_host
 from pyinfra_kubevirt.hostplan import paths
-from tests.rig.apt_repository import served
+from tests.rig.apt_repository import point_at, served
 from tests.rig.expect import quiet, refused, succeeded
 
 STAGE = "deploys/s02_kubernetes.py"
@@ -33,11 +32,8 @@ def repository(tmp_path_factory):
 
 @pytest.fixture
 def host(rig, repository):
-    with bare_host(rig, Card()) as host:
-        host.write("/etc/apt/sources.list", f"deb [trusted=yes] {repository.url}/distro ./\n")
-        host.data["kubernetes_apt_url"] = f"{repository.url}/kubernetes"
-        host.data["kubernetes_apt_key_fingerprint"] = repository.fingerprint
-        host.data["kubeadm_skip_phases"] = ["addon"]
+    with rig.bare_host(Card()) as host:
+        point_at(host, repository)
         yield host
     repository.sign(repository.fingerprint)
 

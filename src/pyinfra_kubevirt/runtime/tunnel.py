@@ -7,6 +7,7 @@ from shlex import quote
 import gevent
 import paramiko
 from gevent.monkey import is_module_patched
+from gevent.util import wrap_errors
 from paramiko.common import OPEN_FAILED_ADMINISTRATIVELY_PROHIBITED
 
 from pyinfra_kubevirt.findings import Refusal
@@ -43,7 +44,12 @@ class Tunnel:
                 "Call gevent.monkey.patch_all() first of all, as pyinfra's command does.",
             )
         self._shell.ensure_connected()
-        return as_socket(self._open(address, port))
+        # In a greenlet of its own, since a watch may be killed while it dials.
+        opening = wrap_errors((Refusal, OSError), lambda: as_socket(self._open(address, port)))
+        opened: socket.socket | BaseException = gevent.spawn(opening).get()
+        if isinstance(opened, BaseException):
+            raise opened
+        return opened
 
     def _open(self, address: str, port: int) -> Stream:
         transport = self._shell.link.transport
@@ -80,7 +86,10 @@ def _pump(sock: socket.socket, stream: Stream) -> None:
 
     directions = [gevent.spawn(copy, sock, stream), gevent.spawn(copy, stream, sock)]
     gevent.joinall(directions, count=1)
-    gevent.killall(directions)
-    sock.close()
+    # Closed, not killed: a greenlet that dies inside paramiko leaves its locks broken.
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
     with suppress(*DROPPED):
         stream.close()
+    gevent.joinall(directions)
+    sock.close()
