@@ -72,9 +72,8 @@ def known_to_dpkg(session: Session, names: Sequence[str]) -> list[str]:
 
 def would_purge(session: Session, names: Sequence[str]) -> list[str]:
     """It writes nothing, so a preview can ask."""
-    simulation = session.shell.attempt(
-        f"{_PURGE} --simulate -o Dir::Cache::pkgcache= {join(names)}"
-    )
+    unwritten = "-o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache= -o Dir::Log::Planner="
+    simulation = session.shell.attempt(f"{_PURGE} --simulate {unwritten} {join(names)}")
     return packages.to_be_removed(_require(session, simulation, "asking apt"))
 
 

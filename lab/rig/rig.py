@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from lab.rig.host import Host
 from lab.rig.running import Result, accepts, finish, wait_until
 from lab.rig.sysfs import Card
 from lab.standin import faults, mirror
-from lab.standin.api import Api
+from lab.standin.api import Api, Object
 from lab.standin.local_path import node_of
 from lab.standin.objects import new
 from lab.standin.processes import end, spawn
@@ -122,7 +123,8 @@ class Rig:
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("XDG_", "KUBE", "SSH_"))
         }
-        env = inherited | {"HOME": str(self.home), "no_proxy": "*", "NO_PROXY": "*"}
+        env = {k: v for k, v in inherited.items() if not k.lower().endswith("_proxy")}
+        env |= {"HOME": str(self.home), "TMPDIR": str(self.home)}
         options = {
             "stdout": subprocess.PIPE,
             "text": True,
@@ -141,6 +143,11 @@ class Rig:
         """Run a deploy file. `flags` may name further deploy files, which run after it."""
         consent = [] if "--dry" in flags else ["-y"]
         return self.run("pyinfra", *consent, self.inventory(**data), stage, *flags)
+
+    def install(self, *objects: Object) -> None:
+        """As someone else would, under a field manager of their own."""
+        for obj in objects:
+            wait_until(partial(self.api.apply, obj, "someone-else"), obj["kind"])
 
     def volume(self, claim: str, namespace: str = "default") -> Path:
         """The disk image in a bound claim."""

@@ -5,6 +5,7 @@ import ipaddress
 import json
 import logging
 import time
+from functools import partial
 from pathlib import Path
 
 from lab.standin import metrics, web, webhook
@@ -51,6 +52,7 @@ def add_ons(
         ("PersistentVolumeClaim", storage.provision),
         ("PersistentVolumeClaim", storage.collect),
         ("PersistentVolume", storage.reclaim),
+        ("HostPathProvisioner", storage.deploy_hostpath),
         ("Node", VirtHandler(cluster, machines).reconcile),
         ("KubeVirt", VirtOperator(cluster, authority).reconcile),
         ("CDI", CdiOperator(cluster, authority).reconcile),
@@ -78,6 +80,8 @@ def run_on_rig(api: Api, authority: Authority, hosts: Path) -> None:
     from lab.standin.kube_proxy import KubeProxy
     from lab.standin.kubelet import Kubelet
     from lab.standin.kubelet_api import KubeletApi
+    from lab.standin.nvidia import Nvidia
+    from lab.standin.openshift import MachineConfigOperator, pass_on
 
     cluster = Cluster(api)
     kubelets = json.loads((hosts / "kubelets.json").read_text())
@@ -86,12 +90,15 @@ def run_on_rig(api: Api, authority: Authority, hosts: Path) -> None:
         cluster, machines, authority.certificate.read_text(), "127.0.0.0/8"
     )
     addresses = [address for address, _ in kubelets.values()]
-    pair = authority.issue("front", *SERVICE_NAMES)
+    pair = authority.issue("front", *SERVICE_NAMES, addresses[0])
     front = web.Server((addresses[0], 0), pair, routes).socket.getsockname()
     kubelet = Kubelet(cluster, machines, addresses[0])
     for address, port in kubelets.values():
-        web.Server((address, port), pair, KubeletApi(kubelet).routes)
+        web.Server((address, port), pair, KubeletApi(kubelet, front).routes)
     controllers += [
+        ("MachineConfigPool", MachineConfigOperator(cluster, machines).reconcile),
+        ("HyperConverged", partial(pass_on, cluster)),
+        ("Node", Nvidia(cluster, machines).reconcile),
         ("Node", kubelet.report_devices),
         ("Node", KubeProxy(kubelet, front).reconcile),
         ("Pod", kubelet.reconcile),

@@ -101,6 +101,8 @@ def _instance(vmi: Object, gates: Collection[str]) -> Iterator[str]:
     if "hooks.kubevirt.io/hookSidecars" in annotations_of(vmi) and "Sidecar" not in gates:
         yield "sidecar feature gate is not enabled"
     cards = devices.get("gpus", []) + devices.get("hostDevices", [])
+    if any("claimName" in card for card in cards) and "GPUsWithDRA" not in gates:
+        yield "DRA GPUs are used, and their feature gate is not enabled"
     for card in cards:
         if ("deviceName" in card) == ("claimName" in card):
             yield f"device {card['name']} needs exactly one of deviceName and a claim"

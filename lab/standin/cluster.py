@@ -29,8 +29,8 @@ BUILT_IN = (
     "PersistentVolumeClaim Pod Service StorageClass ValidatingWebhookConfiguration"
 )
 CUSTOM = (
-    "CDI DataVolume IPAddressPool KubeVirt L2Advertisement StorageProfile VirtualMachine "
-    "VirtualMachineInstance"
+    "CDI DataVolume HostPathProvisioner HyperConverged IPAddressPool KubeVirt L2Advertisement "
+    "MachineConfig MachineConfigPool StorageProfile VirtualMachine VirtualMachineInstance"
 )
 # A kind, and what to do about each object of it.
 Controller = tuple[str, Callable[[Object], None]]

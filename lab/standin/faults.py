@@ -20,4 +20,6 @@ class Faults:
     card_dead_after_reset: bool = False
     import_error: str = ""
     disk_full: bool = False
+    pool_degrades: bool = False  # an OpenShift node fails to take its new configuration
+    dra_keeps_card: bool = False  # it stays on vfio-pci after its claim has gone
     rdp_backend: str = ""  # the loopback host:port that answers on a guest's port 3389

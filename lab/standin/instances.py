@@ -149,7 +149,7 @@ class Instances:
         if uid_of(vmi) not in self._guests:
             user_data = self._user_data(vmi)
             variables = [v.partition("=") for v in (folder / "environ").read_text().split("\0")]
-            given = [value for name, _, value in variables if name.startswith("PCI_RESOURCE_")]
+            given = [value for name, _, value in variables if "PCI_RESOURCE_" in name]
             try:
                 guest = Guest(machine, folder, [a for value in given for a in value.split(",")])
             except OSError as error:

@@ -7,10 +7,10 @@ import subprocess
 from dataclasses import dataclass, field
 from urllib.request import ProxyHandler, build_opener
 
-from lab.standin import launcher, metrics
+from lab.standin import launcher, metrics, nvidia
 from lab.standin.api import Object
 from lab.standin.cluster import Cluster
-from lab.standin.machine import Machine, resource_variable
+from lab.standin.machine import Machine, is_uuid, resource_variable
 from lab.standin.objects import (
     claims_of,
     condition,
@@ -38,6 +38,7 @@ class Running:
     groups: set[tuple[str, str]] = field(default_factory=set)  # node and IOMMU group
     process: "subprocess.Popen[bytes] | None" = None
     port: int = 0
+    claimed: list[tuple[Machine, str]] = field(default_factory=list)
 
 
 class Kubelet:
@@ -62,7 +63,8 @@ class Kubelet:
             self._release(uid)
 
     def reconcile(self, pod: Object) -> None:
-        if not (machine := self.machines.get(dig(pod, "spec.nodeName"))):
+        machine = self.machines.get(dig(pod, "spec.nodeName"))
+        if machine is None or self.cluster.get("Node", machine.name) is None:
             return
         if is_deleting(pod):
             self._release(uid_of(pod))
@@ -84,8 +86,12 @@ class Kubelet:
         self.cluster.patch(pod, {"status": status}, "status")
 
     def _release(self, uid: str) -> None:
-        if (running := self.pods.pop(uid, None)) and running.process:
+        if (running := self.pods.pop(uid, None)) is None:
+            return
+        if running.process:
             end(running.process)
+        for machine, address in () if self.cluster.faults.dra_keeps_card else running.claimed:
+            machine.bind(address, "nvidia")
 
     def _healthy(self, machine: Machine, resource: str) -> dict[str, str]:
         devices = machine.advertised.get(resource, {}).items()
@@ -102,11 +108,19 @@ class Kubelet:
                 if len(groups := free[: int(count)]) < int(count):
                     return None
                 running.groups |= {(machine.name, group) for group in groups}
-                running.env[resource_variable(resource)] = ",".join(healthy[g] for g in groups)
+                variable = "MDEV_" * is_uuid(groups[0]) + resource_variable(resource)
+                running.env[variable] = ",".join(healthy[g] for g in groups)
+        running.claimed = [(machine, address) for address in nvidia.claimed(self.cluster, pod)]
+        for _, address in running.claimed:
+            machine.bind(address, "vfio-pci")
         if vmi := labels_of(pod).get(launcher.CREATED_BY):
             folder = machine.path(launcher.folder_of(vmi))
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / "environ").write_text("\0".join(map("=".join, running.env.items())))
+            # A claim reaches the launcher as a file, so `env` does not show it.
+            by_claim = [f"CLAIMED_PCI_RESOURCE_={address}" for _, address in running.claimed]
+            (folder / "environ").write_text(
+                "\0".join([*map("=".join, running.env.items()), *by_claim])
+            )
             if self.cluster.faults.launcher_without_env:
                 running.env = {}
         self.pods[uid_of(pod)] = running

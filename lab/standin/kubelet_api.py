@@ -1,9 +1,11 @@
-"""The logs and exec endpoints that the API server calls on the cluster rig's kubelet."""
+"""The logs, exec and port endpoints that the API server calls on the cluster rig's kubelet."""
 
 import base64
 import hashlib
 import json
+import socket
 import time
+from select import select
 
 from lab.standin import launcher, web
 from lab.standin.api import ApiError, Object
@@ -15,11 +17,12 @@ STDOUT, STATUS = b"\x01", b"\x03"
 
 
 class KubeletApi:
-    def __init__(self, kubelet: Kubelet) -> None:
-        self.kubelet = kubelet
+    def __init__(self, kubelet: Kubelet, front: tuple[str, int]) -> None:
+        self.kubelet, self.front = kubelet, front
         self.routes: web.Routes = {
             "GET /containerLogs/([^/]+)/([^/]+)/([^/]+)": self._logs,
             "GET /exec/([^/]+)/([^/]+)/([^/]+)": self._exec,
+            "GET /portForward/[^/]+/[^/]+": self._forward,
         }
 
     def _container(self, namespace: str, name: str, container: str) -> tuple[Object, Object]:
@@ -61,14 +64,7 @@ class KubeletApi:
         pod, _ = self._container(namespace, name, container)
         if not (running := self.kubelet.pods.get(uid_of(pod))):
             raise ApiError(400, f"container not found ({container})")
-        key = hashlib.sha1((request.headers["Sec-WebSocket-Key"] + WEBSOCKET_GUID).encode())
-        request.send_response(101)
-        request.send_header("Upgrade", "websocket")
-        request.send_header("Connection", "Upgrade")
-        request.send_header("Sec-WebSocket-Accept", base64.b64encode(key.digest()).decode())
-        request.send_header("Sec-WebSocket-Protocol", "v4.channel.k8s.io")
-        request.end_headers()
-        request.close_connection = True
+        _upgrade(request)
         _send(request, STDOUT)  # as the real kubelet does, to say that the channels are open
         status = {"status": "Failure", "message": "executable file not found in $PATH"}
         if request.query["command"] in (["env"], ["printenv"]):
@@ -78,6 +74,51 @@ class KubeletApi:
             status = {"status": "Success"}
         _send(request, STATUS + json.dumps({"metadata": {}, **status}).encode())
         request.wfile.write(b"\x88\x02\x03\xe8")  # close, code 1000
+
+    def _forward(self, request: web.Request) -> None:
+        """Whatever the pod, it is the stand-in's own server that answers."""
+        _upgrade(request)
+        port = int(request.query["port"][0]).to_bytes(2, "little")
+        for channel in (b"\x00", b"\x01"):
+            _send(request, channel + port)
+        client = request.connection
+        with socket.create_connection(self.front) as server:
+            # One thread, since a TLS socket cannot be shared.
+            while ready := [client] * client.pending() or select([client, server], [], [], 60)[0]:
+                if server in ready:
+                    if not (data := server.recv(2**15)):
+                        return
+                    _send(request, b"\x00" + data)
+                elif frame := _receive(client):
+                    server.sendall(frame[1:])
+                else:
+                    return
+
+
+def _upgrade(request: web.Request) -> None:
+    key = hashlib.sha1((request.headers["Sec-WebSocket-Key"] + WEBSOCKET_GUID).encode())
+    request.send_response(101)
+    request.send_header("Upgrade", "websocket")
+    request.send_header("Connection", "Upgrade")
+    request.send_header("Sec-WebSocket-Accept", base64.b64encode(key.digest()).decode())
+    request.send_header("Sec-WebSocket-Protocol", "v4.channel.k8s.io")
+    request.end_headers()
+    request.close_connection = True
+
+
+def _receive(client: socket.socket) -> bytes:
+    def read(size: int) -> bytes:
+        data = b""
+        while len(data) < size and (more := client.recv(size - len(data))):
+            data += more
+        return data
+
+    if len(head := read(2)) < 2 or head[0] & 15 == 8:
+        return b""
+    size = head[1] & 127
+    size = int.from_bytes(read(2 if size == 126 else 8)) if size >= 126 else size
+    mask, data = read(4), read(size)
+    return (int.from_bytes(data) ^ int.from_bytes((mask * size)[:size])).to_bytes(size)
 
 
 def _send(request: web.Request, data: bytes) -> None:

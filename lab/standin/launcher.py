@@ -43,7 +43,8 @@ def _resources(vmi: Object, emulation: bool, faults: Faults) -> Object:
     memory = quantity(dig(domain, "resources.requests.memory") or dig(domain, "memory.guest"))
     memory += 2**28 + (2**30 if cards else 0) + (2**50 if faults.launcher_unschedulable else 0)
     limits = {**cards, **({} if emulation else {KVM: 1})}
-    return {"requests": {"memory": memory}, "limits": limits}
+    claims = [{"name": each["name"]} for each in vmi["spec"].get("resourceClaims", [])]
+    return {"requests": {"memory": memory}, "limits": limits, "claims": claims}
 
 
 def launcher_pod(
@@ -84,7 +85,7 @@ def launcher_pod(
         "initContainers": [] if provisioning else sidecars,
         "containers": [compute],
         "volumes": volumes,
-        **{key: spec[key] for key in ("affinity", "tolerations") if key in spec},
+        **{key: spec[key] for key in ("affinity", "resourceClaims", "tolerations") if key in spec},
     }
     labels = {"kubevirt.io": "virt-launcher", CREATED_BY: uid_of(vmi)}
     meta = {

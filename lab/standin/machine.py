@@ -1,5 +1,6 @@
 """The node under the stand-ins: the lab guest itself, or a folder that the cluster rig laid out."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -12,6 +13,22 @@ def resource_variable(resource: str) -> str:
     return "PCI_RESOURCE_" + resource.upper().replace("/", "_").replace(".", "_")
 
 
+def is_uuid(unit: str) -> bool:
+    return "-" in unit
+
+
+def id_of(card: Path) -> str:
+    return ":".join((card / part).read_text().strip()[2:] for part in ("vendor", "device"))
+
+
+def driver_of(card: Path) -> str | None:
+    return (card / "driver").resolve().name if (card / "driver").exists() else None
+
+
+def group_of(card: Path) -> str:
+    return (card / "iommu_group").resolve().name
+
+
 class Machine:
     def __init__(self, name: str, root: Path) -> None:
         self.name, self.root = name, root
@@ -21,7 +38,21 @@ class Machine:
         return self.root / path.lstrip("/")
 
     def card(self, address: str) -> Path:
+        """For the UUID of a mediated device, its parent."""
+        if is_uuid(address):
+            return next(t for t in self.mdev_types() if (t / "devices" / address).exists()).parents[
+                1
+            ]
         return self.path(f"/sys/bus/pci/devices/{address}")
+
+    def cards(self) -> list[Path]:
+        return sorted(self.path("/sys/bus/pci/devices").iterdir())
+
+    def mdev_types(self) -> list[Path]:
+        return sorted(self.path("/sys/bus/pci/devices").glob("*/mdev_supported_types/*"))
+
+    def bind(self, address: str, driver: str) -> None:
+        raise NotImplementedError("in the lab only the product binds cards")
 
     def advertise(self, resource: str, devices: Devices) -> None:
         self.advertised[resource] = devices
@@ -70,11 +101,19 @@ class FolderMachine(Machine):
         if (card / "config").read_bytes()[:2] == b"\xff\xff":
             raise OSError(f"Unknown PCI header type '127' for device '{address}'")
         group = (card / "iommu_group").resolve()
-        for member in (group / "devices").iterdir():
-            driver = (member / "driver").resolve().name if (member / "driver").exists() else None
-            if driver not in (None, "vfio-pci", "pci-stub", "pcieport"):
+        for member in () if is_uuid(address) else (group / "devices").iterdir():
+            if driver_of(member) not in (None, "vfio-pci", "pci-stub", "pcieport"):
                 raise OSError(f"vfio {address}: group {group.name} is not viable")
         yield
+
+    def bind(self, address: str, driver: str) -> None:
+        card, folder = self.card(address).resolve(), self.path(f"/sys/bus/pci/drivers/{driver}")
+        folder.mkdir(exist_ok=True)
+        (card / "driver").unlink(missing_ok=True)
+        (card / "driver").symlink_to(os.path.relpath(folder.resolve(), card))
+        self.path(f"/dev/vfio/{group_of(card)}").unlink(missing_ok=True)
+        if driver == "vfio-pci":
+            self.path(f"/dev/vfio/{group_of(card)}").touch()
 
     def kill_card(self, address: str) -> None:
         (self.card(address) / "config").write_bytes(b"\xff" * 256)

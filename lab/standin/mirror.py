@@ -105,6 +105,16 @@ def metallb(version: str) -> list[Object]:
     ]
 
 
+def hostpath_provisioner(_version: str) -> list[Object]:
+    """Like upstream's, it names no namespace and no version."""
+    name = "hostpath-provisioner-operator"
+    main = container(name, f"quay.io/kubevirt/{name}:latest")
+    return [
+        definition("HostPathProvisioner", scope="Cluster"),
+        workload("Deployment", name, "", {"name": name}, main),
+    ]
+
+
 def metrics_server(version: str) -> list[Object]:
     name, labels = "metrics-server", {"k8s-app": "metrics-server"}
     main = container(name, f"registry.k8s.io/{name}/{name}:{version}", args=["--cert-dir=/tmp"])
@@ -120,11 +130,13 @@ MANIFESTS = {
     CALICO: calico,
     "local-path/v0.0.37/local-path-storage.yaml": local_path,
     "kubevirt/v1.8.4/kubevirt-operator.yaml": kubevirt,
+    "kubevirt/v1.9.0/kubevirt-operator.yaml": kubevirt,
     "cdi/v1.65.0/cdi-operator.yaml": cdi,
+    "cdi/v1.66.1/cdi-operator.yaml": cdi,
+    "hostpath-provisioner/v0.25.2/operator.yaml": hostpath_provisioner,
     "metallb/v0.16.1/metallb-native.yaml": metallb,
     "metrics-server/v0.9.0/components.yaml": metrics_server,
 }
-VIRTCTL = "kubevirt/v1.8.4/virtctl-v1.8.4-linux-amd64"
 
 
 def build(folder: Path) -> dict[str, str]:
@@ -133,7 +145,9 @@ def build(folder: Path) -> dict[str, str]:
         path: yaml.safe_dump_all(json.loads(json.dumps(make(path.split("/")[1]))))  # no anchors
         for path, make in MANIFESTS.items()
     }
-    files[VIRTCTL] = "#!/bin/sh\necho 'Client Version: v1.8.4 (a stand-in that does nothing)'\n"
+    for version in ("v1.8.4", "v1.9.0"):
+        program = f"#!/bin/sh\necho 'Client Version: {version} (a stand-in that does nothing)'\n"
+        files[f"kubevirt/{version}/virtctl-{version}-linux-amd64"] = program
     for path, text in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(text)

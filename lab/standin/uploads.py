@@ -9,6 +9,7 @@ from lab.standin.objects import dig
 
 API = "upload.cdi.kubevirt.io/v1beta1"
 TOKEN_SECONDS = 300
+TOKEN_PREFIX = "upload-token-"  # so that a test can search for one
 
 
 class Uploads:
@@ -22,7 +23,7 @@ class Uploads:
         }
 
     def _issue_token(self, request: web.Request, namespace: str) -> None:
-        body, token = request.json(), secrets.token_urlsafe(32)
+        body, token = request.json(), TOKEN_PREFIX + secrets.token_urlsafe(32)
         self._tokens[token] = body["spec"]["pvcName"], namespace, time.monotonic() + TOKEN_SECONDS
         request.answer(200, body | {"status": {"token": token}})
 

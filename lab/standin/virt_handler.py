@@ -2,10 +2,12 @@
 
 import os
 import time
+import uuid
+from pathlib import Path
 
 from lab.standin.api import Object
 from lab.standin.cluster import Cluster
-from lab.standin.machine import Devices, Machine
+from lab.standin.machine import Devices, Machine, driver_of, group_of, id_of
 from lab.standin.objects import dig, labels_of, name_of, uid_of
 from lab.standin.operators import kubevirt_configuration
 
@@ -21,14 +23,43 @@ def discover(machine: Machine, permitted: list[Object]) -> dict[str, Devices]:
         if not entry.get("externalResourceProvider")
     }
     found: dict[str, Devices] = {}
-    for card in sorted(machine.path("/sys/bus/pci/devices").iterdir()):
-        if (card / "driver").resolve().name != "vfio-pci" or not (card / "iommu_group").exists():
-            continue
-        pci_id = ":".join((card / part).read_text().strip()[2:] for part in ("vendor", "device"))
-        if pci_id in names:
+    for card in machine.cards():
+        if (
+            driver_of(card) == "vfio-pci"
+            and (card / "iommu_group").exists()
+            and id_of(card) in names
+        ):
             # Two functions of one group collapse into the later one.
-            found.setdefault(names[pci_id], {})[(card / "iommu_group").resolve().name] = card.name
+            found.setdefault(names[id_of(card)], {})[group_of(card)] = card.name
     return found
+
+
+def mediated(machine: Machine) -> dict[str, Devices]:
+    """The mediated devices by the name of their type. Each is an IOMMU group of its own."""
+    found: dict[str, Devices] = {}
+    for folder in machine.mdev_types():
+        for device in (folder / "devices").iterdir():
+            found.setdefault(_type_name(folder), {})[device.name] = device.name
+    return found
+
+
+def make_mediated(machine: Machine, wanted: list[str]) -> None:
+    """Fills each card with a wanted type, and deletes devices of every other."""
+    for folder in machine.mdev_types():
+        made, room = list((folder / "devices").iterdir()), folder / "available_instances"
+        if not {folder.name, _type_name(folder)} & {*wanted}:
+            for device in made:
+                device.rmdir()
+            room.write_text(f"{int(room.read_text()) + len(made)}\n")
+            continue
+        for name in (str(uuid.uuid4()) for _ in range(int(room.read_text()))):
+            (folder / "devices" / name).mkdir()
+            machine.path(f"/dev/vfio/{name}").touch()
+        room.write_text("0\n")
+
+
+def _type_name(folder: Path) -> str:
+    return (folder / "name").read_text().strip().replace(" ", "_")
 
 
 class VirtHandler:
@@ -36,6 +67,7 @@ class VirtHandler:
         self.cluster, self.machines = cluster, machines
         self._pods: dict[str, str | None] = {}
         self._heartbeats: dict[str, float] = {}
+        self._offered: dict[str, set[str]] = {name: set() for name in machines}
         self._versions: dict[str, list[str]] = {}
 
     def reconcile(self, node: Object) -> None:
@@ -46,14 +78,14 @@ class VirtHandler:
         pod = next((uid_of(pod) for pod in pods if pod["spec"]["nodeName"] == name), None)
         if pod != self._pods.get(name):
             self._pods[name], self._heartbeats[name] = pod, 0
-            for resource in list(machine.advertised):
-                machine.withdraw(resource)
+            while self._offered[name]:
+                machine.withdraw(self._offered[name].pop())
         if pod is None:
             return
         versions = [kubevirt["metadata"]["resourceVersion"] for kubevirt in cluster.all("KubeVirt")]
         is_due = time.monotonic() >= self._heartbeats[name]
         if is_due or versions != self._versions.get(name):
-            self._rescan(machine)
+            self._rescan(machine, labels_of(node))
             self._versions[name] = versions
         if is_due:
             self._heartbeat(node, machine)
@@ -67,11 +99,26 @@ class VirtHandler:
         if labels_of(node).get(SCHEDULABLE) != "true":
             self.cluster.patch(node, {"metadata": {"labels": {SCHEDULABLE: "true"}}})
 
-    def _rescan(self, machine: Machine) -> None:
-        configuration = kubevirt_configuration(self.cluster)
+    def _rescan(self, machine: Machine, labels: dict[str, str]) -> None:
+        configuration, offered = kubevirt_configuration(self.cluster), self._offered[machine.name]
         found = discover(machine, dig(configuration, "permittedHostDevices.pciHostDevices", []))
+        shares = dig(configuration, "permittedHostDevices.mediatedDevices", [])
+        external = [each for each in shares if each.get("externalResourceProvider")]
+        settings = dig(configuration, "mediatedDevicesConfiguration", {})
+        for_node = [
+            name
+            for entry in settings.get("nodeMediatedDeviceTypes", [])
+            if entry["nodeSelector"].items() <= labels.items()
+            for name in entry["mediatedDeviceTypes"]
+        ]
+        if not external:
+            make_mediated(machine, for_node or settings.get("mediatedDeviceTypes", []))
+        for entry in (each for each in shares if each not in external):
+            if devices := mediated(machine).get(entry["mdevNameSelector"].replace(" ", "_")):
+                found[entry["resourceName"]] = devices
         # Only whole resources start or stop. One that is already advertised goes stale.
-        for resource in machine.advertised.keys() - found.keys():
+        for resource in offered - found.keys():
             machine.withdraw(resource)
-        for resource in found.keys() - machine.advertised.keys():
+        for resource in found.keys() - offered:
             machine.advertise(resource, found[resource])
+        self._offered[machine.name] = set(found)

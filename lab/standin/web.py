@@ -56,7 +56,7 @@ class Request(BaseHTTPRequestHandler):
             status = {"apiVersion": "v1", "kind": "Status", "status": "Failure", "reason": reason}
             self.answer(error.status, {**status, "code": error.status, "message": str(error)})
 
-    do_POST = do_PUT = do_GET
+    do_PATCH = do_POST = do_PUT = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
         pass

@@ -25,3 +25,13 @@ def quiet(rig, *stages, **data):
     assert "Will " not in output, output
     assert rig.writes()[before:] == []
     return output
+
+
+def lifecycle(rig, *stages, **data):
+    """A preview that writes nothing, a run, and a quiet rerun. Returns the first two's output."""
+    before = len(rig.writes())
+    preview = succeeded(rig.pyinfra(*stages, "--dry", **data))
+    assert rig.writes()[before:] == []
+    output = succeeded(rig.pyinfra(*stages, **data))
+    quiet(rig, *stages, **data)
+    return preview, output

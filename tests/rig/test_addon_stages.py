@@ -27,7 +27,7 @@ def test_preview_lists_both_stages(rig):
 
 def test_a_server_that_scrapes_nothing_is_not_ready(rig):
     result = rig.pyinfra(METRICS, metrics_server_verify_kubelet=True, wait_timeout=8)
-    refused(result, "metrics-silent")
+    assert "metrics-server" in refused(result, "not-ready")
 
 
 def test_install_then_nothing_to_do(rig):

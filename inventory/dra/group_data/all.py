@@ -1,0 +1,5 @@
+platform = "existing"
+kube_context = "lab"
+gpu_provider = "dra"
+expected_gpu_pci_id = "10de:2330"
+windows_vm_image_remote_path = "/srv/images/windows-11.qcow2"

@@ -1,0 +1,5 @@
+platform = "existing"
+kube_context = "lab"
+gpu_provider = "nvidia-plugin"
+expected_gpu_pci_id = "10de:1eb8"
+windows_vm_image_local_path = "~/images/windows-11.qcow2"

@@ -1,0 +1,2 @@
+ssh_user = "ubuntu"
+allow_reboot = True

@@ -1,0 +1,82 @@
+"""An API server that is busy, forgetful or waiting for a webhook."""
+
+import json
+from collections import Counter
+
+import pytest
+import yaml
+
+from lab.rig import wait_until
+from lab.rig.running import finish
+from lab.standin import web
+from lab.standin.objects import new, webhook
+from tests.rig.expect import succeeded
+from tests.rig.remote import inventory
+
+DEPLOY = """
+from pyinfra_kubevirt.operations import manifest
+
+manifest.apply(name="Apply", objects=[%r])
+"""
+
+
+@pytest.fixture
+def apply(rig, tmp_path):
+    def start(obj, **data):
+        (tmp_path / "deploy.py").write_text(DEPLOY % obj)
+        return rig.start("pyinfra", "-y", inventory(rig, **data), tmp_path / "deploy.py")
+
+    return start
+
+
+def test_429_503_and_an_expired_watch_are_ridden_out(rig, apply, tmp_path):
+    """A front for the real server refuses each request twice, and lets every watch expire."""
+    seen = Counter()
+
+    def answer(request):
+        body = request.json()
+        if "watch" in request.query:
+            seen["watch"] += 1
+            expired = {"type": "ERROR", "object": {"kind": "Status", "code": 410}}
+            return request.answer(200, json.dumps(expired) + "\n")
+        seen[request.command, request.path] += 1
+        if status := {1: 429, 2: 503}.get(seen[request.command, request.path]):
+            return request.answer(status, "try again later")
+        kind = request.headers["Content-Type"]
+        return request.answer(
+            200, rig.api.request(request.command, request.path, body or None, kind)
+        )
+
+    address = rig.server.address
+    front = web.Server((address, 0), rig.server.authority.issue("front", address), {".*": answer})
+    config = yaml.safe_load(rig.server.kubeconfig.read_text())
+    config["clusters"][0]["cluster"]["server"] = f"https://{address}:{front.server_address[1]}"
+    (tmp_path / "config").write_text(yaml.safe_dump(config))
+
+    spec = {"type": "LoadBalancer", "ports": [{"port": 80}]}
+    run = apply(new("Service", "busy", "default", spec=spec), kubeconfig=str(tmp_path / "config"))
+    wait_until(lambda: seen["watch"] >= 2 or run.poll() is not None, "a second watch")
+    assert run.poll() is None, finish(run).output
+    ready = {"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}}
+    rig.api.patch("Service", "busy", "default", ready, "status")
+    succeeded(finish(run))
+
+
+def test_a_webhook_that_is_not_up_yet_is_waited_for(rig, apply):
+    hook = webhook("early", "absent", "default", {"Deployment": "CREATE"})
+    hook["webhooks"][0] |= {"name": "early.example.com"}
+    hook["webhooks"][0]["rules"] = [
+        {
+            "apiGroups": [""],
+            "apiVersions": ["v1"],
+            "operations": ["CREATE"],
+            "resources": ["secrets"],
+        }
+    ]
+    rig.api.create(hook)
+    run = apply(new("Secret", "patient", "default"))
+    wait_until(lambda: rig.writes().count("patch secrets default/patient") >= 2, "a retry")
+    assert rig.api.get("Secret", "patient", "default") is None
+    rig.api.delete("ValidatingWebhookConfiguration", "early")
+    succeeded(finish(run))
+    assert rig.api.get("Secret", "patient", "default")
