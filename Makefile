@@ -3,8 +3,10 @@
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 READY := .venv/.synced
+# Tests start the real pyinfra command hundreds of times, and it is slow to compile.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup lint test test-lab test-lab-full demo demo-quick docs
+.PHONY: setup rig-tools lint test test-lab test-lab-full test-lab-join demo demo-quick bench docs
 
 setup: $(READY)
 
@@ -14,14 +16,17 @@ $(READY): pyproject.toml uv.lock
 	$(UV) sync --locked --compile-bytecode
 	@touch $@
 
+rig-tools: setup
+	@$(BIN)/python -m lab.rig tools
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: setup
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+test: rig-tools
+	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
 
 test-lab: setup
 	$(BIN)/pytest -m lab -x -s tests/lab $(ARGS)
@@ -29,11 +34,18 @@ test-lab: setup
 test-lab-full: setup
 	$(BIN)/pytest -m 'lab or lab_full' -s tests/lab $(ARGS)
 
+test-lab-join: setup
+	$(BIN)/pytest -m lab_join -s tests/lab $(ARGS)
+
 demo: setup
 	$(BIN)/python -m lab.guest demo
 
-demo-quick: setup
+demo-quick: rig-tools
 	$(BIN)/python -m lab.rig demo
+
+bench: rig-tools
+	@$(UV) sync --quiet --locked --compile-bytecode --group bench
+	@$(BIN)/python -m benchmarks $(ARGS)
 
 docs: setup
 	$(BIN)/python -m tests.settings_page

@@ -18,7 +18,7 @@ from lab.guest import hardware
 from lab.guest.cache import recipe_key
 from lab.guest.disk import USER, base_disk
 from lab.guest.supplies import supplies_disk
-from lab.guest.tools import LabError, install_missing, run, say
+from lab.guest.tools import LabError, install_for_the_guest, run, say
 from lab.rig.images import make_qcow2
 
 LAB = Path(__file__).parents[1]
@@ -156,16 +156,16 @@ class Guest:
                     raise LabError(f"QEMU refused {name}: {reply['error']['desc']}")
             return reply.get("return")
 
-    def wait_until(self, what: str, done: Callable[[], bool]) -> None:
+    def wait_until(self, what: str, done: Callable[[], bool], pause: float = 1) -> None:
         deadline = time.monotonic() + BOOT_TIMEOUT
         while self.running and time.monotonic() < deadline:
             if done():
                 return
-            time.sleep(1)
+            time.sleep(pause)
         raise LabError(f"gave up waiting for {what}. The guest's console is in {self.console_log}.")
 
     def _start(self) -> None:
-        install_missing()
+        install_for_the_guest()
         self.folder.mkdir(parents=True, exist_ok=True)
         if not self.disk.exists():
             base = base_disk() / "disk.qcow2"

@@ -51,22 +51,21 @@ def run(*command: str | Path, stdin: str | None = None, cwd: Path | None = None)
     return result.stdout
 
 
-def missing_packages() -> list[str]:
-    wanted = dict(PACKAGE_OF)
-    if os.geteuid() != 0:
-        wanted["newuidmap"] = "uidmap"  # mmdebstrap's user namespace
-    missing = [
-        package for tool, package in wanted.items() if not shutil.which(tool, path=SEARCH_PATH)
-    ]
-    if not DEBIAN_KEYRING.exists():
-        missing.append("debian-archive-keyring")
-    return missing
+def install_for_the_guest() -> None:
+    wanted = PACKAGE_OF | {str(DEBIAN_KEYRING): "debian-archive-keyring"}
+    # For mmdebstrap's user namespace.
+    install_missing(wanted | ({"newuidmap": "uidmap"} if os.geteuid() else {}))
 
 
-def install_missing() -> None:
+def install_missing(package_of: dict[str, str]) -> None:
+    """The keys are programs, or files by their full paths."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise LabError("the lab needs Linux on x86-64.")
-    missing = missing_packages()
+    missing = [
+        package
+        for name, package in package_of.items()
+        if not shutil.which(name, os.F_OK, SEARCH_PATH)
+    ]
     if not missing:
         return
     names = " ".join(missing)

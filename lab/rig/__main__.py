@@ -1,11 +1,11 @@
-"""`python -m lab.rig demo`: stages 03 to 08 on the cluster rig."""
+"""The cluster rig: `demo` runs stages 03 to 08 on it, and `tools` installs what it needs."""
 
 import argparse
-import os
-import shutil
 import sys
 import time
 
+from lab import programs
+from lab.guest.tools import LabError, install_missing
 from lab.rig import Rig, make_qcow2
 
 STAGES = [
@@ -19,6 +19,15 @@ STAGES = [
         "s08_validation",
     )
 ]
+PACKAGE_OF = {
+    "curl": "curl",
+    "gpg": "gpg",
+    "gpg-agent": "gpg-agent",
+    "ip": "iproute2",
+    "openssl": "openssl",
+    "qemu-img": "qemu-utils",
+    "setpriv": "util-linux",
+}
 IMAGE = "/srv/images/windows.qcow2"
 WHAT_IS_REAL = """\
 Real:      pyinfra, SSH, etcd, the Kubernetes API server, scheduler and controller manager.
@@ -48,15 +57,15 @@ def demo() -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m lab.rig", description=__doc__)
-    parser.add_argument("command", choices=["demo"])
-    parser.parse_args()
-    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
-    needed = {"qemu-img": "qemu-utils", "curl": "curl", "ip": "iproute2", "setpriv": "util-linux"}
-    if missing := [
-        package for tool, package in needed.items() if not shutil.which(tool, path=path)
-    ]:
-        parser.error(f"install these packages first: {' '.join(missing)}")
-    return demo()
+    parser.add_argument("command", choices=["demo", "tools"])
+    if parser.parse_args().command == "demo":
+        return demo()
+    try:
+        install_missing(PACKAGE_OF)
+    except LabError as error:
+        sys.exit(f"lab: {error}")
+    programs.ensure()
+    return 0
 
 
 if __name__ == "__main__":

@@ -1,0 +1,31 @@
+"""Prints the table, and then one line of JSON for loopback."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from benchmarks import growth
+from benchmarks.rerun import Rerun, listing_rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="runs behind each median")
+    parser.add_argument("--one-host", action="store_true", help="leave out the slow growth rows")
+    options = parser.parse_args()
+    rerun = Rerun(options.rounds)
+    rows = list(rerun.rows())
+    with tempfile.TemporaryDirectory() as folder:
+        rows += listing_rows(Path(folder), options.rounds)
+    if not options.one_host:
+        rows += [*growth.host_rows(), *growth.memory_rows()]
+    print(f"{'Measure':<46}{'Result (median, range)':<52}Target")
+    for row in rows:
+        verdict = {True: ": holds", False: ": MISSED", None: ""}[row.holds]
+        print(f"{row.measure:<46}{row.result:<52}{row.target}{verdict}".rstrip())
+    print(json.dumps(rerun.summary))
+
+
+if __name__ == "__main__":
+    main()

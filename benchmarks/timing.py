@@ -1,0 +1,52 @@
+"""Running a command, and what it cost."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+
+
+def cost_of(start: Callable[[], "subprocess.Popen[str]"]) -> Cost:
+    """The command must succeed: a failed run is no measure of anything."""
+    began, process = time.monotonic(), start()
+    output = process.stdout.read() if process.stdout else ""
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.monotonic() - began
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if status:
+        sys.exit(f"{process.args!r} failed:\n{output[-4000:]}")
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+
+
+class Series:
+    def __init__(self, values: Iterable[float] = ()) -> None:
+        self.values = list(values)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} s ({min(self.values):.2f} to {max(self.values):.2f})"
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    result: str
+    target: str = ""
+    holds: bool | None = None
+
+
+def say(message: str) -> None:
+    print(f"bench: {message}", file=sys.stderr, flush=True)
