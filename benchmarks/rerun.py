@@ -52,7 +52,7 @@ class Rerun:
                 "doctor on a live host", f"{commands} SSH commands", "at most 3", commands <= 3
             )
             yield Row(
-                "First install, with nothing slow to wait for",
+                "First install, with nothing slow to await",
                 f"{first.seconds:.1f} s, of which the controller computes {first.cpu_seconds:.1f} s",
             )
             lag = Series(self._lag(number) for number in range(self.rounds))

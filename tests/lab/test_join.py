@@ -40,7 +40,7 @@ def pair(guest):
                 romfile="",
             )
             each.sudo(
-                f"until file=$(grep -l {mac} /sys/class/net/*/address); do sleep 1; done; udevadm settle\n"
+                f"until grep -q {mac} /sys/class/net/*/address; do sleep 1; done; udevadm settle\n"
                 f"link=$(basename $(dirname $(grep -l {mac} /sys/class/net/*/address)))\n"
                 f"ip link set $link up; ip address add 192.0.2.{number}/24 dev $link"
             )
