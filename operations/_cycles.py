@@ -8,7 +8,7 @@ from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.manifests.guest import instance_of
 from pyinfra_kubevirt.objects import Object, Ref
 from pyinfra_kubevirt.operations import _power
-from pyinfra_kubevirt.operations._runtime import cards_of, wait_for_agent
+from pyinfra_kubevirt.operations._runtime import cards_of, host_of, runs_elsewhere, wait_for_agent
 from pyinfra_kubevirt.providers import provider_of
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.runtime.step import Interrupted
@@ -18,30 +18,31 @@ _COLUMNS = ("cycle", "shutdown", "start", "agent", "cards")
 _RESET_SECONDS = 3
 
 
-def run_cycles(session: Session, guest: Guest, vm: Object) -> None:
+def run_cycles(session: Session, guest: Guest, ref: Ref) -> None:
     """Leaves the guest running or stopped, as it was found, whatever happens."""
-    client, ref = session.cluster, Ref.of(vm)
+    client, vm = session.cluster, _power.existing(session, ref)
     was_running = _power.is_owed_a_start(vm) or not _power.is_stopped(
         vm, client.get(instance_of(ref))
     )
     rows: list[tuple[str, ...]] = []
-    if was_running:
-        _power.promise_start(client, vm)
     try:
-        addresses, _ = _bring_up(session, guest, ref)
+        vmi, addresses, _ = _bring_up(session, guest, ref)
         for number in range(1, session.settings.lifecycle_cycles + 1):
-            down = _bring_down(session, guest, ref, addresses)
-            addresses, timings = _bring_up(session, guest, ref)
+            # Only until the next start: a promise left standing would undo someone's later stop.
+            if was_running:
+                _power.promise_start(client, _power.existing(session, ref))
+            down = _bring_down(session, guest, ref, vmi, addresses)
+            vmi, addresses, timings = _bring_up(session, guest, ref)
             rows.append((str(number), down, *timings, " ".join(addresses) or "-"))
         if not was_running:
-            _bring_down(session, guest, ref, addresses)
+            _bring_down(session, guest, ref, vmi, addresses)
     except (Refusal, Interrupted):
         # The first failure is the one to report.
         with suppress(Refusal):
-            if was_running:
-                _power.keep_promise(session, ref)
-            else:
+            if not was_running:
                 _power.stop(session, ref)
+            elif _power.is_owed_a_start(client.get(ref)):
+                _power.keep_promise(session, ref)
         raise
     finally:
         if rows:
@@ -49,33 +50,35 @@ def run_cycles(session: Session, guest: Guest, vm: Object) -> None:
                 f"\n    {'{:<7}{:>10}{:>10}{:>10}   {}'.format(*row)}" for row in [_COLUMNS, *rows]
             )
             session.log(f"Cycles of guest {guest.name}:{table}")
-    if was_running:
-        _power.keep_promise(session, ref)
 
 
-def _bring_up(session: Session, guest: Guest, vm: Ref) -> tuple[list[str], tuple[str, str]]:
+def _bring_up(session: Session, guest: Guest, vm: Ref) -> tuple[Object, list[str], tuple[str, str]]:
     started = time.monotonic()
-    _power.request_start(session, vm)
+    if _power.is_owed_a_start(session.cluster.get(vm)):
+        _power.keep_promise(session, vm)
+    else:
+        _power.request_start(session, vm)
     vmi = _power.wait_running(session, vm)
     running = time.monotonic()
     addresses = cards_of(session, vmi)
     session.forget()
     driver = provider_of(session.settings).drivers.during
-    session.judge(holds_its_cards(guest, vmi, addresses, session.host_state, driver))
+    session.judge(holds_its_cards(guest, vmi, addresses, host_of(session, vmi), driver))
+    session.judge(runs_elsewhere(session, guest, vmi))
     # A guest that is still booting ignores its power button.
     if wait_for_agent(session, vmi):
-        return addresses, (_seconds(running - started), _seconds(time.monotonic() - running))
+        return vmi, addresses, (_seconds(running - started), _seconds(time.monotonic() - running))
     session.judge([no_agent(guest)])
-    return addresses, (_seconds(running - started), "-")
+    return vmi, addresses, (_seconds(running - started), "-")
 
 
-def _bring_down(session: Session, guest: Guest, vm: Ref, addresses: list[str]) -> str:
+def _bring_down(session: Session, guest: Guest, vm: Ref, vmi: Object, addresses: list[str]) -> str:
     shutdown = _power.stop(session, vm)
     driver = provider_of(session.settings).drivers.after
     deadline = time.monotonic() + _RESET_SECONDS
     while True:
         session.forget()
-        faults = list(cards_came_back(guest, addresses, session.host_state, driver))
+        faults = list(cards_came_back(guest, addresses, host_of(session, vmi), driver))
         if not faults or time.monotonic() > deadline:
             break
         time.sleep(1)

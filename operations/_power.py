@@ -21,6 +21,7 @@ from pyinfra_kubevirt.status import Phase, Status, explained, failed, progressin
 
 RESUME = "pyinfra-kubevirt/resume-as"
 _SCHEDULABLE = "kubevirt.io/schedulable"
+_CRASH_LOOP = "CrashLoopBackOff"
 _FAILED_STARTS_TOLERATED = 2
 
 
@@ -41,10 +42,13 @@ def is_stopped(vm: Object, vmi: Object | None) -> bool:
     actions = _requested(vm)
     if vm["spec"].get("runStrategy") == "Halted" or vm["spec"].get("running") is False:
         return True
-    if "Start" in actions or vm["spec"].get("runStrategy") == "Always":
+    if "Start" in actions or vm["spec"].get("runStrategy") == "Always" or vm["spec"].get("running"):
         return False
     if vmi is None:
-        return bool(dig(vm, "status", "printableStatus") in ("Stopped", "Stopping"))
+        shown = dig(vm, "status", "printableStatus")
+        # A crash loop queues each next start. With none queued, only its name is left over.
+        is_settled = dig(vm, "status", "runStrategy") == vm["spec"].get("runStrategy")
+        return bool(shown in ("Stopped", "Stopping") or (shown == _CRASH_LOOP and is_settled))
     is_going = "Stop" in actions or dig(vmi, "metadata", "deletionTimestamp")
     return bool(is_going or dig(vmi, "status", "phase") == "Succeeded")
 
@@ -112,14 +116,16 @@ def keep_promise(session: Session, vm: Ref) -> None:
 def wait_running(session: Session, vm: Ref) -> Object:
     """Returns its instance."""
     client, instance = session.cluster, instance_of(vm)
+    # KubeVirt keeps the count until an instance runs, so it may tell of a cause since mended.
+    earlier = _failed_starts(client.get(vm))
 
     def probe() -> Status:
         status = status_with_pods(client, instance)
         if status.is_ready:
             return status
         live = client.get(vm)
-        failures = dig(live, "status", "startFailure", "consecutiveFailCount", default=0)
-        if failures >= _FAILED_STARTS_TOLERATED:
+        failures = _failed_starts(live)
+        if failures > earlier and failures >= _FAILED_STARTS_TOLERATED:
             return failed(f"it failed to start {failures} times in a row\n{status.reason}")
         if is_true(live, "Failure"):
             return stuck(explained(condition(live, "Failure")))
@@ -187,6 +193,10 @@ def _lives_elsewhere(session: Session, vm: Ref) -> bool:
 
 def _requested(vm: Object | None) -> list[str]:
     return [each["action"] for each in dig(vm, "status", "stateChangeRequests", default=[])]
+
+
+def _failed_starts(vm: Object | None) -> int:
+    return int(dig(vm, "status", "startFailure", "consecutiveFailCount", default=0))
 
 
 def _owed(client: Client) -> list[Ref]:

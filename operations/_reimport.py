@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pyinfra_kubevirt.cluster_state import SELECTED_NODE
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.manifests import volumes
+from pyinfra_kubevirt.manifests.common import is_ours
 from pyinfra_kubevirt.manifests.guest import instance_of, vm_ref, volume_name, volumes_of
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations import _power
@@ -68,6 +69,8 @@ def plan_rebuild(session: Session, held: Holdings, guest: Guest) -> Rebuild:
         return Rebuild(ref, old, held.volumes.get(old.name))
     new = held.ref(volumes.successor(first, current))
     _require_unshared(held, guest, new.name)
+    vmi = session.cluster.get(instance_of(ref))
+    _require_spare(session, new, [*volumes_of(vm), *_in_use(vmi)])
     golden, fresh = held.golden(guest), None
     if golden is None or staleness(session, guest, golden):
         (fresh,) = plan_imports(session, held, [guest], replacing_disks=True)
@@ -77,9 +80,12 @@ def plan_rebuild(session: Session, held: Holdings, guest: Guest) -> Rebuild:
         if new.name not in held.volumes:
             session.judge(room(session, {"new disk": bytes_of([golden])}))
     # The copy must be whole before the old disk goes, so it cannot wait for its guest.
-    claim = session.cluster.get(Ref("v1", "PersistentVolumeClaim", old.name, old.namespace))
-    node = home_node(session) or volumes.note(claim, SELECTED_NODE)
-    wanted = volumes.in_class(volumes.clone(new, golden, node), session.settings.volume_class)
+    claim = session.cluster.get(_claim_of(old))
+    node = (
+        home_node(session) or volumes.note(claim, SELECTED_NODE) or dig(vmi, "status", "nodeName")
+    )
+    copy = volumes.bound_at_once(volumes.clone(new, golden, node))
+    wanted = volumes.in_class(copy, session.settings.volume_class)
     return Rebuild(ref, old, held.volumes.get(current), fresh, wanted)
 
 
@@ -96,14 +102,39 @@ def run_rebuild(session: Session, plan: Rebuild) -> None:
         _power.stop(session, plan.vm)
         _swap(session, plan, plan.new["metadata"]["name"])
     # A guest that kept crashing may have been started again before the swap.
-    in_use = dig(client.get(instance_of(plan.vm)), "spec", "volumes", default=[])
-    if plan.old.name in map(volume_name, in_use):
+    if plan.old.name in _in_use(client.get(instance_of(plan.vm))):
         _power.stop(session, plan.vm)
     discard(session, plan.old)
-    if _power.is_owed_a_start(client.get(plan.vm)):
+    if was_running := _power.is_owed_a_start(client.get(plan.vm)):
         _power.keep_promise(session, plan.vm)
-        _power.wait_running(session, plan.vm)
+    # Before the wait: if this disk does not start either, the next run must make another.
     client.patch(plan.vm, {"metadata": {"annotations": {_REPLACED: None}}})
+    if was_running:
+        _power.wait_running(session, plan.vm)
+
+
+def _claim_of(volume: Ref) -> Ref:
+    return Ref("v1", "PersistentVolumeClaim", volume.name, volume.namespace)
+
+
+def _in_use(vmi: Object | None) -> list[str]:
+    return [volume_name(volume) for volume in dig(vmi, "spec", "volumes", default=[])]
+
+
+def _require_spare(session: Session, new: Ref, attached: list[str]) -> None:
+    """Whatever has the new disk's name is deleted or reused, so it must be our own unused copy."""
+    live = session.cluster.get(new) or session.cluster.get(_claim_of(new))
+    if new.name in attached:
+        problem = "the guest already has a disk of that name attached"
+    elif live and not is_ours(live):
+        problem = f"{Ref.of(live)} exists and is not ours"
+    else:
+        return
+    raise Refusal.of(
+        "disk-name-taken",
+        f"the new disk would be {new.name}, but {problem}",
+        "Move what it holds to a volume of another name, then detach and delete it.",
+    )
 
 
 def _require_unshared(held: Holdings, guest: Guest, disk: str) -> None:

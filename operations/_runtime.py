@@ -12,6 +12,7 @@ from pyinfra_kubevirt.checks.guest_runtime import (
 )
 from pyinfra_kubevirt.cluster_state import CREATED_BY, devices_asked
 from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.survey import survey_launcher
 from pyinfra_kubevirt.manifests.guest import instance_of, vm_ref
@@ -40,16 +41,39 @@ def examine_guest(session: Session, guest: Guest) -> Iterator[Finding]:
         return
     addresses = cards_of(session, vmi)
     driver = provider_of(session.settings).drivers.during
-    faults = list(holds_its_cards(guest, vmi, addresses, session.host_state, driver))
+    host = host_of(session, vmi)
+    faults = list(holds_its_cards(guest, vmi, addresses, host, driver))
     yield from faults
+    yield from runs_elsewhere(session, guest, vmi)
     if addresses and not faults:
-        seen = f"on {driver}" if session.sees_host else "whose driver was not checked"
+        seen = f"on {driver}" if host.is_seen else "whose driver was not checked"
         session.log(f"Guest {guest.name} runs with {', '.join(addresses)}, {seen}")
     if not wait_for_agent(session, vmi):
         yield no_agent(guest)
     elif guest.is_windows:
         yield from _clock(session, guest, vmi)
     yield from _reachability(session, guest, vmi)
+
+
+def host_of(session: Session, vmi: Object) -> HostState:
+    """Another node may have quite another device at the same address."""
+    return HostState(is_seen=False) if _other_node(session, vmi) else session.host_state
+
+
+def runs_elsewhere(session: Session, guest: Guest, vmi: Object) -> Iterator[Finding]:
+    if guest.gpus and (node := _other_node(session, vmi)):
+        yield Finding(
+            "cards-unseen",
+            f"guest {guest.name} runs on {node}, not on this host; not checked: the driver of its "
+            "cards, and that they answer after it lets go of them",
+            "Declare the guest on that node's host.",
+            Severity.UNCHECKED,
+        )
+
+
+def _other_node(session: Session, vmi: Object) -> str | None:
+    node: str | None = dig(vmi, "status", "nodeName")
+    return node if session.sees_host and node != session.node_name else None
 
 
 def cards_of(session: Session, vmi: Object) -> list[str]:

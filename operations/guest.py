@@ -2,6 +2,7 @@
 
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.manifests.guest import vm_ref
+from pyinfra_kubevirt.objects import Ref
 from pyinfra_kubevirt.operations._cluster import CDI, require
 from pyinfra_kubevirt.operations._cycles import run_cycles
 from pyinfra_kubevirt.operations._placement import guests_of_the_cluster
@@ -37,7 +38,7 @@ def cycle(session: Session) -> Steps:
     machines = [existing(session, vm_ref(settings, guest)) for guest in settings.all_guests]
     yield Change(f"stop and start {names} {settings.lifecycle_cycles} times")
     for guest, vm in zip(settings.all_guests, machines, strict=True):
-        run_cycles(session, guest, vm)
+        run_cycles(session, guest, Ref.of(vm))
 
 
 @step

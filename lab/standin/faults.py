@@ -11,6 +11,9 @@ class Faults:
     crash_loop: str = ""  # likewise, for pods that keep crashing
     launcher_unschedulable: bool = False
     launcher_without_env: bool = False  # PCI_RESOURCE_* is missing from the launcher
+    request_dropped: bool = False  # a policy strips the GPUs from each new instance
+    guest_fails_to_start: bool = False  # the instance fails before it has run
+    guest_vanishes: bool = False  # at a stop, with no last phase and no event
     guest_without_card: bool = False
     guest_unassigned_bar: bool = False
     guest_silent: bool = False  # the user data never runs

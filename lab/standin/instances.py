@@ -48,7 +48,7 @@ class Instances:
         running = dig(vmi, "status.phase") == "Running"
         if not is_deleting(vmi):
             vmi = cluster.set_finalizer(vmi, FINALIZER, True)
-        if has_ended(vmi) or (is_deleting(vmi) and not running):
+        if has_ended(vmi) or (is_deleting(vmi) and (not running or cluster.faults.guest_vanishes)):
             self._power_off(vmi)
             for leftover in pods:
                 cluster.delete(leftover)
@@ -57,6 +57,10 @@ class Instances:
         elif running:
             self._run(vmi, pod)
         elif pod and has_ended(pod):
+            self._finish(vmi, clean=False)
+        elif cluster.faults.request_dropped and dig(vmi, "spec.domain.devices.gpus"):
+            cluster.patch(vmi, {"spec": {"domain": {"devices": {"gpus": None}}}})
+        elif pod and cluster.faults.guest_fails_to_start:
             self._finish(vmi, clean=False)
         else:
             try:

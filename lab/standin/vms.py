@@ -1,6 +1,7 @@
 """VirtualMachines: run strategies, and the start, stop and guestosinfo subresources."""
 
 import datetime
+import time
 import zoneinfo
 
 from lab.standin import web
@@ -22,6 +23,7 @@ from lab.standin.objects import (
 FINALIZER = "kubevirt.io/virtualMachineControllerFinalize"
 SUBRESOURCES = "subresources.kubevirt.io/v1"
 START = {"action": "Start"}
+BACK_OFF = datetime.timedelta(seconds=2)  # upstream's grows to five minutes
 
 
 def strategy_of(vm: Object) -> str:
@@ -30,9 +32,30 @@ def strategy_of(vm: Object) -> str:
     )
 
 
-def _printable(vmi: Object | None) -> str:
+def _start_failure(vm: Object, vmi: Object | None) -> Object | None:
+    """The count of instances that ended before they ran. A stop does not clear it."""
+    earlier: Object | None = dig(vm, "status.startFailure")
+    if dig(vmi, "status.nodeName") or strategy_of(vm) in ("Halted", "Manual"):
+        return None
+    if vmi is None or not has_ended(vmi) or dig(earlier, "lastFailedVMIUID") == uid_of(vmi):
+        return earlier
+    retry = datetime.datetime.now(datetime.UTC) + BACK_OFF
+    return {
+        "consecutiveFailCount": dig(earlier, "consecutiveFailCount", 0) + 1,
+        "lastFailedVMIUID": uid_of(vmi),
+        "retryAfterTimestamp": retry.strftime("%Y-%m-%dT%H:%M:%SZ"),
+    }
+
+
+def _back_off_left(vm: Object) -> float:
+    if not (retry := dig(vm, "status.startFailure.retryAfterTimestamp")):
+        return 0
+    return datetime.datetime.fromisoformat(retry).timestamp() - time.time()
+
+
+def _printable(vmi: Object | None, failure: Object | None) -> str:
     if vmi is None or has_ended(vmi):
-        return "Stopped"
+        return "CrashLoopBackOff" if failure else "Stopped"
     if is_deleting(vmi):
         return "Stopping"
     reasons = {c.get("reason") for c in dig(vmi, "status.conditions", [])}
@@ -88,6 +111,9 @@ class VirtualMachines:
                 strategy in ("RerunOnFailure", "Once") and is_new
             )
             if strategy != "Halted" and (starts_itself or START in requests):
+                if (left := _back_off_left(vm)) > 0:
+                    self.cluster.again(left)
+                    return None, requests
                 template = vm["spec"]["template"]
                 meta = template.get("metadata", {}) | owned_by(vm) | {"name": name_of(vm)}
                 vmi = new(
@@ -118,8 +144,10 @@ class VirtualMachines:
             message = "a non-live-updatable field was changed in the template spec"
             conditions.append(condition("RestartRequired", True, message=message))
             observed = dig(vm, "status.observedGeneration", generation)  # follows the instance
+        failure = _start_failure(vm, vmi)
         status = {
-            "printableStatus": _printable(vmi),
+            "printableStatus": _printable(vmi, failure),
+            "startFailure": failure,
             "runStrategy": strategy_of(vm),
             "conditions": conditions,
             "created": vmi is not None,

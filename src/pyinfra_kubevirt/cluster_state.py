@@ -187,5 +187,5 @@ def _is_meant_to_run(vm: Object) -> bool:
     if dig(vm, "status", "stateChangeRequests") or dig(vm, "spec", "running"):
         return True
     strategy = dig(vm, "spec", "runStrategy")
-    is_stopped = dig(vm, "status", "printableStatus") == "Stopped"
+    is_stopped = dig(vm, "status", "printableStatus") in ("Stopped", "CrashLoopBackOff")
     return bool(strategy == "Always" or (strategy == "RerunOnFailure" and not is_stopped))

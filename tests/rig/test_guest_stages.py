@@ -50,6 +50,10 @@ def disks(rig):
     return [name for name in names if name.startswith("windows-")]
 
 
+def machine(rig):
+    return rig.api.get("VirtualMachine", "windows", "vms")
+
+
 def written(rig, disk, text=None):
     """Stands for what a guest writes to its disk."""
     with rig.volume(disk, "vms").open("r+b") as file:
@@ -86,6 +90,12 @@ def test_a_preview_shows_the_guest_without_its_secrets(rig):
     assert "hunter2" not in output
     assert "aHVudGVy" not in output and "1bnRlcj" not in output and "odW50ZXI" not in output
     assert rig.writes()[before:] == []
+
+
+def test_stage_10_needs_a_guest_in_the_settings_and_in_the_cluster(rig):
+    refused(rig.pyinfra(RUNTIME), "guest-absent")
+    unset = {key: None for key in rig.data if key.startswith("windows_vm_")}
+    refused(rig.pyinfra(RUNTIME, **unset), "no-guest")
 
 
 def test_a_guest_that_cannot_be_scheduled_is_reported_with_the_cause(rig):
@@ -132,6 +142,16 @@ def test_stage_10_negotiates_with_a_real_server_and_says_what_it_could_not_check
     assert [each for each in rig.writes()[before:] if "pods/exec" not in each] == []
 
 
+def test_stage_10_does_not_judge_a_guest_by_another_nodes_cards(rig):
+    rig.hosts[0].rebind(CARD, "nvidia")
+    try:
+        result = rig.pyinfra(RUNTIME, node_name="other", node_public_address=rig.hosts[0].address)
+    finally:
+        rig.hosts[0].rebind(CARD, "vfio-pci")
+    assert "unchecked [cards-unseen]" in result.output
+    refused(result, "guest-unreachable")
+
+
 def test_a_changed_guest_is_not_restarted_and_its_node_port_is_closed(rig):
     uid = running(rig)
     refused(rig.pyinfra(GUESTS, metallb_addresses=rig.pool), "pool-absent")
@@ -166,6 +186,17 @@ def test_a_stopped_guest_stays_stopped_through_reruns_and_cycles(rig):
     power(rig, "start")
 
 
+def test_stage_11_owes_a_start_only_around_each_stop_and_wants_to_see_how_it_ended(rig):
+    before = len(rig.writes())
+    succeeded(rig.pyinfra(CYCLES, lifecycle_cycles=2))
+    steps = [each.split()[1] for each in rig.writes()[before:] if "virtualmachines" in each]
+    cycle = [f"virtualmachines{each}" for each in ("", "/stop", "/start", "")]
+    assert steps == cycle * 2
+    rig.faults.set(guest_vanishes=True)
+    refused(rig.pyinfra(CYCLES, lifecycle_cycles=1), "shutdown-unconfirmed")
+    wait_until(lambda: running(rig), "the guest to be back, as it was found")
+
+
 def test_stage_11_sees_a_kill_a_dead_card_and_a_card_that_is_not_released(rig):
     host = rig.hosts[0]
     device = host.path(f"/sys/bus/pci/devices/{CARD}")
@@ -188,6 +219,22 @@ def test_stage_11_sees_a_card_that_does_not_come_back_to_the_guest(rig):
     refused(rig.pyinfra(CYCLES, lifecycle_cycles=1), "guest-without-card")
 
 
+def test_stage_14_leaves_alone_what_has_the_new_disks_name(rig):
+    size = {"requests": {"storage": "1Mi"}}
+    claim = {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {"name": "windows-disk-2", "namespace": "vms"},
+        "spec": {"accessModes": ["ReadWriteOnce"], "resources": size},
+    }
+    rig.api.create(claim)
+    before = len(rig.writes())
+    result = rig.pyinfra(REIMPORT, confirm_reimport="windows")
+    rig.api.delete("PersistentVolumeClaim", "windows-disk-2", "vms")
+    assert "is not ours" in refused(result, "disk-name-taken")
+    assert rig.writes()[before:] == []
+
+
 def test_a_failed_reimport_loses_nothing(rig):
     uid = running(rig)
     make_qcow2(rig.hosts[0].path("/srv/win.qcow2"))
@@ -199,7 +246,9 @@ def test_a_failed_reimport_loses_nothing(rig):
 def test_a_reimport_killed_after_the_stop_keeps_the_old_disk_and_the_guest(rig):
     rig.faults.set(guest_ignores_shutdown=2)
     kill_at(rig, "virtualmachines/stop", REIMPORT, confirm_reimport="windows")
-    assert "left off by an interrupted run" in succeeded(rig.pyinfra(GUESTS))
+    output = succeeded(rig.pyinfra(GUESTS))
+    assert "left off by an interrupted run" in output
+    assert "warning [disk-from-other-image]" in output
     assert disks(rig) == ["windows-disk", "windows-disk-2"]
     assert instance(rig)["spec"]["volumes"][0]["dataVolume"]["name"] == "windows-disk"
     assert running(rig) and written(rig, "windows-disk") == b"my CAD"
@@ -223,6 +272,29 @@ def test_later_runs_keep_the_new_disk_even_without_the_vm(rig):
     assert running(rig) and written(rig, "windows-disk-2") == b"my new"
 
 
+def test_failed_starts_count_only_while_they_grow_and_do_not_hide_a_stop(rig):
+    rig.faults.set(guest_fails_to_start=True)
+    result = rig.pyinfra(REIMPORT, confirm_reimport="windows")
+    assert "times in a row" in refused(result, "guest-not-started")
+    assert "replaced-disk" not in str(machine(rig)["metadata"].get("annotations"))
+
+    rig.faults.set(guest_fails_to_start=False, launcher_unschedulable=True)
+    wait_until(lambda: "Unschedulable" in str(instance(rig)), "the next attempt")
+    assert "times in a row" not in refused(rig.pyinfra(GUESTS, wait_timeout=2), "guest-not-started")
+
+    power(rig, "stop")
+    wait_until(lambda: machine(rig)["status"]["printableStatus"] == "CrashLoopBackOff", "its name")
+    assert "is stopped, and stays so" in succeeded(rig.pyinfra(GUESTS))
+    rig.faults.clear()
+    power(rig, "start")
+    wait_until(lambda: "startFailure" not in machine(rig)["status"], "the count to be cleared")
+
+
+def test_an_image_that_is_gone_is_only_a_warning_for_a_guest_that_has_its_disk(rig):
+    output = succeeded(rig.pyinfra(IMPORT, windows_vm_image_remote_path="/srv/gone.qcow2"))
+    assert "warning [image-gone]" in output
+
+
 def test_an_install_cd_and_a_linux_guest_join_without_disturbing_the_first(rig):
     uid = running(rig)
     rig.hosts[0].path("/srv/setup.iso").write_bytes(ISO)
@@ -243,7 +315,7 @@ def test_an_install_cd_and_a_linux_guest_join_without_disturbing_the_first(rig):
 
 def test_a_disk_or_a_name_that_another_vm_has_is_left_alone(rig):
     volumes = rig.api.get("VirtualMachine", "linux", "vms")["spec"]["template"]["spec"]["volumes"]
-    volumes[0]["dataVolume"]["name"] = "windows-disk-2"
+    volumes[0]["dataVolume"]["name"] = "windows-disk-3"
     patch = {"spec": {"runStrategy": "Halted", "template": {"spec": {"volumes": volumes}}}}
     rig.api.patch("VirtualMachine", "linux", "vms", patch)
     before = len(rig.writes())
@@ -268,3 +340,23 @@ def test_guests_shut_down_for_a_reboot_come_back_with_no_run(rig, tmp_path):
     for pod in rig.api.list("Pod", "kubevirt", "kubevirt.io=virt-handler"):
         rig.api.delete("Pod", pod["metadata"]["name"], "kubevirt")
     assert wait_until(lambda: running(rig), "the guest to come back") != uid
+
+
+def test_a_reboot_is_refused_for_a_guest_that_has_no_vm_or_does_not_stop(rig, tmp_path):
+    (tmp_path / "before_reboot.py").write_text(BEFORE_REBOOT)
+    power(rig, "stop")
+    spec = {
+        "domain": {"memory": {"guest": "64Mi"}, "devices": {}},
+        "terminationGracePeriodSeconds": 1,
+    }
+    names = {"name": "windows", "namespace": "default"}
+    kind = {"apiVersion": "kubevirt.io/v1", "kind": "VirtualMachineInstance"}
+    rig.api.create(kind | {"metadata": names | {"finalizers": ["example.com/held"]}, "spec": spec})
+    wait_until(
+        lambda: rig.api.get(kind["kind"], *names.values()).get("status", {}).get("nodeName"),
+        "the instance",
+    )
+    refused(rig.pyinfra(tmp_path / "before_reboot.py"), "guest-unmanaged")
+    vm = {"runStrategy": "Manual", "template": {"spec": spec}}
+    rig.api.create(kind | {"kind": "VirtualMachine", "metadata": names, "spec": vm})
+    refused(rig.pyinfra(tmp_path / "before_reboot.py", wait_timeout=2), "guest-not-stopped")

@@ -137,6 +137,7 @@ def test_it_stops_with_the_cause_where_cdi_would_retry_for_ever(rig, host, web):
     rig.faults.set(import_error="x509: certificate signed by unknown authority")
     result = rig.pyinfra(STAGE, guests=[guest("web", f"{web}/bad.qcow2")], wait_timeout=600)
     assert "unknown authority" in refused(result, "import-failed")
+    assert "unchecked [image-partly-inspected]" in result.output
 
 
 def test_minio_and_http_import_once_and_need_no_source_afterwards(rig, host, web):

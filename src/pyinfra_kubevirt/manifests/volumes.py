@@ -127,6 +127,10 @@ def in_class(volume: Object, storage_class: str | None) -> Object:
     return merged(volume, named) if storage_class else volume
 
 
+def bound_at_once(volume: Object) -> Object:
+    return merged(volume, {"metadata": {"annotations": {_BIND_AT_ONCE: "true"}}})
+
+
 def awaits_guest(volume: Object | None) -> bool:
     """Tied to no node, it is made and filled where the scheduler puts its guest."""
     is_waiting = dig(volume, "status", "phase") in ("WaitForFirstConsumer", "PendingPopulation")

@@ -1,0 +1,123 @@
+"""Decisions about guests that follow from a few objects, with no API server to ask."""
+
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import pytest
+
+from pyinfra_kubevirt.cluster_state import SELECTED_NODE, ClusterState
+from pyinfra_kubevirt.findings import Refusal, Severity
+from pyinfra_kubevirt.hardware.state import HostState
+from pyinfra_kubevirt.manifests import volumes
+from pyinfra_kubevirt.manifests.guest import API
+from pyinfra_kubevirt.manifests.rendering import own_objects
+from pyinfra_kubevirt.objects import Ref, merged
+from pyinfra_kubevirt.operations._power import is_stopped
+from pyinfra_kubevirt.operations._reimport import plan_rebuild
+from pyinfra_kubevirt.operations._runtime import examine_guest, wait_for_agent
+from pyinfra_kubevirt.operations._sources import examine
+from pyinfra_kubevirt.operations._volumes import Holdings
+from pyinfra_kubevirt.settings import Settings
+
+SETTINGS = Settings(
+    expected_gpu_pci_id="10de:26b9", windows_vm_image_url="https://images.invalid/w.qcow2"
+)
+(GUEST,) = SETTINGS.all_guests
+OURS = [
+    each | {"status": {"phase": "Succeeded"}}
+    for each in own_objects({"gpu1": SETTINGS})
+    if each["kind"] in ("DataVolume", "VirtualMachine")
+]
+(VM,) = (each for each in OURS if each["kind"] == "VirtualMachine")
+NEXT = volumes.volume_ref("vms", "windows-disk-2")
+WITH_NEXT = {"volumes": [{"dataVolume": {"name": name}} for name in ("windows-disk", NEXT.name)]}
+
+
+def session_with(*objects):
+    """For a cluster of two nodes that is reached without SSH."""
+    known = {Ref.of(each): each for each in [*OURS, *objects]}
+    cluster = SimpleNamespace(
+        get=known.get, list=lambda _, kind, *__: [v for k, v in known.items() if k.kind == kind]
+    )
+    return SimpleNamespace(
+        settings=SETTINGS,
+        cluster=cluster,
+        node_names=("a", "b"),
+        sees_host=False,
+        host_state=HostState(is_seen=False),
+        previewing=False,
+        is_planned=lambda _: False,
+        judge=list,
+        progress=print,
+    )
+
+
+def instance(**spec):
+    long_ago = (datetime.now(UTC) - timedelta(days=1)).isoformat()
+    status = {
+        "phase": "Running",
+        "nodeName": "b",
+        "conditions": [{"type": "Ready", "status": "True"}],
+        "phaseTransitionTimestamps": [{"phaseTransitionTimestamp": long_ago}],
+    }
+    return Ref(API, "VirtualMachineInstance", "windows", "vms").stub(spec=spec, status=status)
+
+
+def rebuild(*objects):
+    session = session_with(*objects)
+    return plan_rebuild(session, Holdings(session), GUEST)
+
+
+@pytest.mark.parametrize(
+    "taker",
+    [
+        NEXT.stub(),
+        merged(VM, {"spec": {"template": {"spec": WITH_NEXT}}}),
+        instance(**WITH_NEXT),
+    ],
+    ids=["not ours", "attached", "detached but still in use"],
+)
+def test_a_rebuild_refuses_a_new_disk_that_is_not_its_own_spare_copy(taker):
+    spare = volumes.clone(NEXT, OURS[0], None)
+    assert Ref.of(rebuild(spare).new) == NEXT
+    with pytest.raises(Refusal, match="disk-name-taken"):
+        rebuild(spare, taker)
+
+
+def test_the_new_disk_never_waits_for_its_guest_and_is_made_where_that_lives():
+    claim = Ref("v1", "PersistentVolumeClaim", "windows-disk", "vms").stub(
+        metadata={"annotations": {SELECTED_NODE: "a"}}
+    )
+    for objects, node in (([claim, instance()], "a"), ([instance()], "b"), ([], "")):
+        new = rebuild(*objects).new
+        assert volumes.note(new, SELECTED_NODE) == node
+        assert not volumes.awaits_guest(new | {"status": {"phase": "WaitForFirstConsumer"}})
+
+
+@pytest.mark.parametrize(("queued", "stopped"), [([{"action": "Start"}], False), ([], True)])
+def test_a_crash_loop_with_no_start_queued_has_been_stopped(queued, stopped):
+    status = {
+        "printableStatus": "CrashLoopBackOff",
+        "runStrategy": VM["spec"]["runStrategy"],
+        "stateChangeRequests": queued,
+    }
+    vm = VM | {"status": status}
+    assert is_stopped(vm, None) == stopped
+    resource = SETTINGS.resource_name("10de:26b9")
+    assert bool(ClusterState(vms=(vm,)).waiting_for(resource)) != stopped
+
+
+def test_a_guest_that_has_run_for_long_gets_no_time_to_boot():
+    session = session_with(instance())
+    session.progress = pytest.fail
+    assert SETTINGS.guest_boot_timeout and not wait_for_agent(session, instance())
+
+
+def test_a_guest_with_no_service_is_not_exposed():
+    findings = examine_guest(session_with(instance()), GUEST)
+    assert "guest-not-exposed" in [each.code for each in findings if each.is_error]
+
+
+def test_an_image_at_a_url_is_not_called_good_without_a_host_to_look_from():
+    (finding,) = examine(session_with(), GUEST).findings
+    assert (finding.code, finding.severity) == ("image-uninspected", Severity.UNCHECKED)
