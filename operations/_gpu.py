@@ -101,12 +101,9 @@ def advertised(session: Session) -> Steps:
                 return
         session.plan("not-advertised")
         yield Change(f"restart the node's virt-handler, as {status.reason}; guests keep running")
-        handlers = _handlers(session, kubevirt)
-        for handler in handlers:
-            session.cluster.delete(handler)
-        wait_gone(session.cluster, handlers, timeout=timeout)
-        _wait_for_handler(session, kubevirt)
-    elif session.previewing:
+        restart_handler(session)
+        return
+    if session.previewing:
         session.plan("not-advertised")
         session.log(f"The run will wait, as {status.reason}")
         return
@@ -114,6 +111,17 @@ def advertised(session: Session) -> Steps:
     if len(session.node_names) > 1 and session.settings.expected_gpu_count is None:
         # Nothing says how many are to come, and each kubelet reports in its own time.
         time.sleep(min(_REPORT_SECONDS, timeout / 30))
+
+
+def restart_handler(session: Session) -> None:
+    """Have virt-handler look at the host afresh, and wait until the node offers what it finds."""
+    kubevirt = require(session, KUBEVIRT)
+    handlers = _handlers(session, kubevirt)
+    for handler in handlers:
+        session.cluster.delete(handler)
+    wait_gone(session.cluster, handlers, timeout=session.settings.wait_timeout)
+    _wait_for_handler(session, kubevirt)
+    _wait(session, lambda: _counts(session))
 
 
 def _counts(session: Session) -> Status:

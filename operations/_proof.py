@@ -15,7 +15,12 @@ from pyinfra_kubevirt.manifests.common import managed, namespace
 from pyinfra_kubevirt.objects import Ref
 from pyinfra_kubevirt.operations import _proof_guest as guest
 from pyinfra_kubevirt.operations._cluster import KUBEVIRT, converge, require
-from pyinfra_kubevirt.operations._gpu import view_of, view_with_holders, views_of_all
+from pyinfra_kubevirt.operations._gpu import (
+    restart_handler,
+    view_of,
+    view_with_holders,
+    views_of_all,
+)
 from pyinfra_kubevirt.providers import Offer, View, provider_of
 from pyinfra_kubevirt.providers.choice import card_offers, functions_with, request_for
 from pyinfra_kubevirt.providers.standing import places, proof_key, recorded, route, standings
@@ -75,7 +80,16 @@ def proven(session: Session) -> Steps:
             yield Change(
                 f"start {count} disposable guest(s) with {offer.resource}{where}, then remove them"
             )
-            _prove(session, view, node, offer, count)
+            try:
+                _prove(session, view, node, offer, count)
+            except guest.StaleOffer as stale:
+                # Another card under the same name leaves the count right, so only a guest shows it.
+                yield Change(
+                    f"restart the node's virt-handler, as {stale.findings[0].problem}; "
+                    "guests keep running"
+                )
+                restart_handler(session)
+                _prove(session, view, node, offer, count)
 
 
 def _guests_needed(session: Session, view: View, offer: Offer) -> int:
@@ -104,17 +118,22 @@ def _prove(session: Session, view: View, node: str, offer: Offer, count: int) ->
     script = manifests.guest_script(offer.pci_id, _bars(view, model), nonce, functions)
     request = request_for(view, offer, 1)
     instances = [manifests.instance(settings, node, n, request, script) for n in range(count)]
+    can_go_stale = provider.is_virt_handler and view.host.is_seen and not provider.divides_cards
+    expected = provider.units(view, offer) if can_go_stale else None
+    # A card that is chosen again is proven again, as the handler may still offer its successor.
+    offered = [unit for each in card_offers(view) for unit in provider.units(view, each)]
+    present = offered if can_go_stale else list(view.host.devices)
     record = {
         key: proof
         for key, proof in recorded(view).items()
-        if key in view.host.devices or not view.host.is_seen or provider.divides_cards
+        if key in present or not view.host.is_seen or provider.divides_cards
     }
     units = []
     try:
         for instance in instances:
             session.cluster.apply(instance)
         for instance in instances:
-            unit, report = guest.observe(session, Ref.of(instance), offer.resource, nonce)
+            unit, report = guest.observe(session, Ref.of(instance), offer.resource, nonce, expected)
             device = view.host.device_behind(unit)
             if findings := report.findings(offer.pci_id, _bars(view, device), functions):
                 raise Refusal(*findings)

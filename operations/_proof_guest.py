@@ -1,9 +1,11 @@
 """One disposable guest: what it was given, what it reports, and its removal."""
 
+from collections.abc import Collection
+
 from pyinfra_kubevirt import proofs
 from pyinfra_kubevirt.checks.cluster_cards import received_cards
 from pyinfra_kubevirt.cluster_state import CREATED_BY, devices_asked, is_live
-from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.survey import survey_launcher
@@ -13,7 +15,13 @@ from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.status import Phase, Status, progressing, ready
 
 
-def observe(session: Session, ref: Ref, resource: str, nonce: str) -> tuple[str, proofs.Report]:
+class StaleOffer(Refusal):
+    """The launcher received a device that the resource no longer stands for."""
+
+
+def observe(
+    session: Session, ref: Ref, resource: str, nonce: str, expected: Collection[str] | None
+) -> tuple[str, proofs.Report]:
     """The address or UUID that its launcher received, and what the guest says."""
     client, timeout = session.cluster, session.settings.wait_timeout
     wait_ready(client, [ref], timeout=timeout, what="the proof guest to start")
@@ -26,6 +34,10 @@ def observe(session: Session, ref: Ref, resource: str, nonce: str) -> tuple[str,
         )
     launcher = _launcher(client, vmi)
     given = survey_launcher(client, launcher).given(launcher, resource) or []
+    if expected is not None and given and given[0] not in expected:
+        problem = f"it hands out {given[0]} as {resource}, in place of {', '.join(expected)}"
+        remedy = "Let exactly one provider own this name, then run again."
+        raise StaleOffer(Finding("not-advertised", f"the node is out of date: {problem}", remedy))
     if findings := list(received_cards(session.host_state, launcher, resource, given)):
         raise Refusal(*findings)
     return given[0], _report(session, ref, Ref.of(launcher), nonce)

@@ -116,6 +116,7 @@ def test_a_card_off_vfio_is_refused_before_any_write(rig):
         ({"guest_without_card": True}, "guest-without-card", "sees no 10de:1eb8"),
         ({"guest_unassigned_bar": True}, "guest-bar-unassigned", "has no address"),
         ({"launcher_without_env": True}, "launcher-without-card", "PCI_RESOURCE_NVIDIA_COM_GPU-"),
+        ({"request_dropped": True}, "request-dropped", "no longer does"),
         ({"guest_silent": True}, "guest-silent", "a silent console"),
         ({"launcher_unschedulable": True}, "not-ready", "Insufficient memory"),
     ],
@@ -159,6 +160,16 @@ def test_a_second_run_names_the_first_and_cleans_up_once_that_is_killed(rig):
     assert "interrupted proof" in succeeded(rig.pyinfra(GPU))
     assert_no_proof_guest(rig)
     assert proof_record(rig)
+
+
+def test_another_card_under_the_same_name_restarts_the_stale_handler(rig):
+    rig.hosts[0].add_card(Card("0000:03:00.0", "10de:2204"))
+    for address in ("0000:03:00.0", "0000:01:00.0"):
+        output = succeeded(rig.pyinfra(GPU, gpu_pci_addresses=address, gpu_resource_name=RESOURCE))
+        assert output.count("restart the node's virt-handler") == 1
+        assert f"in place of {address}" in output
+        assert proof_record(rig)["cards"].keys() == {address}
+    rig.hosts[0].remove_card("0000:03:00.0")
 
 
 def test_a_further_card_restarts_the_stale_handler_and_is_proven(rig):
