@@ -53,7 +53,7 @@ class Rerun:
             )
             yield Row(
                 "First install, with nothing slow to await",
-                f"{first.seconds:.1f} s, of which the controller computes {first.cpu_seconds:.1f} s",
+                f"{first.seconds:.1f} s, with {first.cpu_seconds:.1f} s of controller CPU",
             )
             lag = Series(self._lag(number) for number in range(self.rounds))
             yield Row(

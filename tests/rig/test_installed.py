@@ -1,4 +1,4 @@
-"""The library as others get it: a wheel, used from a project with its own deploys/ and facts/."""
+"""The library as others get it: a wheel or a git URL, used from a project with its own deploys/ and facts/."""
 
 import json
 import os
@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from lab.rig import Card
 from lab.rig.running import finish
+from tests.rig.apt_repository import bare_rig
 from tests.rig.expect import refused, succeeded
 
 REPOSITORY = Path(__file__).parents[2]
@@ -87,6 +89,32 @@ def test_another_project_imports_the_stages(rig, installed, tmp_path):
     assert "['0000:01:00.0']" in output
     assert "00 Host" not in output
     assert "Snapshot" in json.dumps(rig.api.get("KubeVirt", "kubevirt", "kubevirt")["spec"])
+
+
+def test_site_runs_from_a_git_install(tmp_path):
+    source, target, project = (tmp_path / name for name in ("source", "target", "project"))
+    copy_of_the_source(source)
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "source"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    uv = shutil.which("uv") or REPOSITORY / ".tools/bin/uv"
+    options = ["--no-deps", "--no-build-isolation", "--no-cache", "--python", sys.executable]
+    url = f"git+{source.as_uri()}"
+    subprocess.run([uv, "pip", "install", *options, "--target", target, url], check=True)
+    shutil.rmtree(source)
+
+    project.mkdir()
+    (project / "deploy.py").write_text(
+        "import pyinfra_kubevirt.deploys as ours\nprint('using', ours.__file__)\nours.site()"
+    )
+    with bare_rig({"gpu1": [Card(driver="nouveau")]}) as rig:
+        env = os.environ | {"PYTHONPATH": str(target), "HOME": str(rig.home)}
+        inventory = rig.inventory(allow_reboot=True)
+        output = succeeded(
+            finish(rig.start("pyinfra", "-y", inventory, "deploy.py", cwd=project, env=env))
+        )
+    assert f"using {target}/pyinfra_kubevirt/deploys/__init__.py" in output
+    assert "with its BARs assigned" in output.rpartition("Summary")[2]
 
 
 def test_a_bad_setting_stops_the_run_before_any_command(rig):

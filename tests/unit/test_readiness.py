@@ -1,5 +1,6 @@
 import pytest
 
+from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.readiness import status_of
 from pyinfra_kubevirt.status import Phase
 
@@ -80,3 +81,9 @@ def test_verdict(kind, spec, status, phase):
     )
     assert verdict.phase is phase
     assert bool(verdict.reason) == (phase is not READY)
+
+
+def test_an_unready_server_is_described_by_its_failing_checks():
+    body = b"[+]ping ok\n[-]etcd failed: reason withheld\n[+]log ok\nreadyz check failed\n"
+    error = ApiError.from_body(500, body, "")
+    assert error.message == "[-]etcd failed: reason withheld; readyz check failed"

@@ -33,7 +33,9 @@ class ApiError(Refusal):
         try:
             message = str(json.loads(body)["message"])
         except (ValueError, LookupError, TypeError):
-            message = body.decode(errors="replace").strip()
+            # /readyz lists every check, and marks those that pass with [+].
+            lines = body.decode(errors="replace").strip().splitlines()
+            message = "; ".join(line for line in lines if not line.startswith("[+]"))
         return cls(status, message[:2000], subject)
 
     @property

@@ -1,6 +1,6 @@
 """Which hosts of an inventory make up one cluster, and what they share during a run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 from typing import cast
 
@@ -42,6 +42,8 @@ class Roster:
         self.hosts = [control_plane, *workers]
         self.turns: dict[tuple[bool, str], Turn] = {}
         self.recall = Recall()
+        self.put_off: list[Callable[[], None]] = []
+        """Waits that are still owed. The host that began one may not be the one to finish it."""
         self.rebooting, self.placing = RLock(), RLock()
         self.homes: dict[bool, dict[str, Host | Finding | None]] = {}
         """Where each guest lives, as the preview found (True) and as the real run did."""

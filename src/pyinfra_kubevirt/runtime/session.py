@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from gevent.lock import RLock
@@ -48,7 +49,6 @@ class Session:
         self._reading: dict[tuple[object, ...], RLock] = defaultdict(RLock)
         self._connecting = RLock()
         self._is_impatient = False
-        self._put_off: list[Callable[[], None]] = []
         self._planned: set[str] = set()
         self._reported: set[Finding] = set()
         self._was_previewing = True
@@ -155,7 +155,8 @@ class Session:
 
     @property
     def host_state(self) -> HostState:
-        return self.fact(HostSnapshot) if self.sees_host else HostState(is_seen=False)
+        state = self.fact(HostSnapshot) if self.sees_host else HostState(is_seen=False)
+        return replace(state, inventory_name=self.host.name)
 
     @property
     def node_names(self) -> tuple[str, ...]:
@@ -218,13 +219,13 @@ class Session:
     def in_due_course(self, wait: Callable[[], None]) -> None:
         """Wait now; or within site at `catch_up`, so that add-ons start side by side."""
         if self.in_site:
-            self._put_off.append(wait)
+            self.roster.put_off.append(wait)
         else:
             wait()
 
     def catch_up(self) -> None:
-        while self._put_off:
-            self._put_off.pop(0)()
+        while self.roster.put_off:
+            self.roster.put_off.pop(0)()
 
     def forget_cluster(self) -> None:
         """Call after a reboot or kubeadm: the next use reads the credentials and waits afresh."""
