@@ -2,7 +2,7 @@
 
 from pyinfra_kubevirt.checks.guest_fit import guests_fit
 from pyinfra_kubevirt.checks.host import BINDING
-from pyinfra_kubevirt.operations import verify, vm
+from pyinfra_kubevirt.operations import _fitness, verify, vm
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
 
@@ -12,6 +12,8 @@ def windows_vm(settings: Settings) -> None:
     """Stage 07: copy each guest a disk from its golden volume, and boot it with its cards."""
     vm.configured(name="A guest is configured")
     verify.host(name="Cards are on their driver, and the guests fit", checks=(*BINDING, guests_fit))
+    if not settings.builds_cluster:
+        _fitness.for_guests(name="The nodes have room for the guests")
     vm.disks(name="Disks")
     vm.services(name="Services")
     vm.machines(name="Virtual machines")

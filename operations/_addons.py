@@ -68,9 +68,13 @@ def pool_is_usable(session: Session) -> None:
             "metallb_addresses is not set",
             'Give free addresses of the LAN, such as "192.0.2.200-192.0.2.220".',
         )
-    nodes = pool_checks.node_addresses(listed(session, "v1", "Node"))
+    nodes = listed(session, "v1", "Node")
+    taken = pool_checks.node_addresses(nodes)
+    if not settings.builds_cluster:
+        service_ranges = listed(session, "networking.k8s.io/v1", "ServiceCIDR")
+        taken |= pool_checks.cluster_ranges(nodes, service_ranges)
     own = pool_checks.pool_is_free(session.host_state, settings)
-    session.judge([*own, *pool_checks.overlaps(settings, nodes)])
+    session.judge([*own, *pool_checks.overlaps(settings, taken)])
 
 
 @step

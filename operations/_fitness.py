@@ -1,9 +1,13 @@
-"""The first operation of stages 00 and 02: all that they would refuse, before any change."""
+"""The first operations of stages 00, 02 and 07: all that they would refuse, before any change."""
 
 from pyinfra_kubevirt.checks import host as checks
+from pyinfra_kubevirt.checks import node_fit
 from pyinfra_kubevirt.checks.machine import node_address_is_fixed, os_is_supported
+from pyinfra_kubevirt.cluster_state import full_name
 from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.kube.survey import survey_guests
 from pyinfra_kubevirt.operations import _boot, _control_plane, _files, _reboot
+from pyinfra_kubevirt.operations._gpu import view_of
 from pyinfra_kubevirt.runtime import Session, check
 
 
@@ -38,3 +42,14 @@ def for_kubernetes(session: Session) -> None:
     wanted = (*checks.INSTALLABLE, node_address_is_fixed)
     findings = checks.run(wanted, session.host_state, session.settings)
     session.judge([*findings, *_control_plane.obstacles(session)])
+
+
+@check
+def for_guests(session: Session) -> None:
+    """With no host to look at, the Node objects tell. A guest that exists has had its turn."""
+    if session.sees_host or session.is_planned("not-advertised"):
+        return
+    view = view_of(session, survey_guests)
+    there, settings = set(map(full_name, view.cluster.vms)), session.settings
+    if any(f"{settings.vm_namespace}/{guest.name}" not in there for guest in settings.all_guests):
+        session.judge(node_fit.once_cards_are_offered(view))

@@ -8,7 +8,7 @@ from pyinfra_kubevirt.manifests import hyperconverged, kubevirt
 from pyinfra_kubevirt.manifests.hyperconverged import API_VERSIONS, KIND
 from pyinfra_kubevirt.objects import Object, Ref
 from pyinfra_kubevirt.operations._cluster import KUBEVIRT, described
-from pyinfra_kubevirt.operations._installed import Sign, find, listed
+from pyinfra_kubevirt.operations._installed import Sign, find, listed, spare_their_guests
 from pyinfra_kubevirt.permits import Entry, key_of
 from pyinfra_kubevirt.runtime import Session, Steps
 from pyinfra_kubevirt.status import Status, progressing
@@ -57,7 +57,8 @@ def configure(
 
 
 def _patch(session: Session, hco: Object, devices: kubevirt.Shares) -> Object:
-    view = hyperconverged.as_kubevirt(hco, _real(session))
+    real = _real(session)
+    view = hyperconverged.as_kubevirt(hco, real)
     needed = {
         key_of(entry.value if isinstance(entry, Entry) else entry)
         for share in devices.values()
@@ -71,6 +72,7 @@ def _patch(session: Session, hco: Object, devices: kubevirt.Shares) -> Object:
             "Take `disabled` off that entry, if guests are to have the card.",
         )
     wanted = kubevirt.custom_resource(session.settings, view, devices)
+    spare_their_guests(session, real, wanted)
     return hyperconverged.merge_patch(hco, view, wanted)
 
 

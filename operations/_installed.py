@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from pyinfra_kubevirt.checks import first_permits
 from pyinfra_kubevirt.kube.ownership import was_applied_by_us
 from pyinfra_kubevirt.kube.wait import wait_ready
-from pyinfra_kubevirt.manifests import hostpath
+from pyinfra_kubevirt.manifests import guest, hostpath
 from pyinfra_kubevirt.manifests.common import is_ours
 from pyinfra_kubevirt.objects import Object, Ref
 from pyinfra_kubevirt.readiness import status_of
@@ -64,3 +65,11 @@ def is_theirs(session: Session, sign: Sign, *others: Object) -> bool:
 def await_ready(session: Session, live: Object) -> None:
     if not (session.previewing or status_of(live).is_ready):
         wait_ready(session.cluster, [Ref.of(live)], timeout=session.settings.wait_timeout)
+
+
+def spare_their_guests(session: Session, live: Object | None, wanted: Object) -> None:
+    """Call before the KubeVirt CR `live` is given the devices of `wanted`."""
+    if first_permits.begins_to_restrict(live, wanted):
+        vms = listed(session, guest.API, "VirtualMachine")
+        vmis = listed(session, guest.API, "VirtualMachineInstance")
+        session.judge(first_permits.shut_out(wanted, vms, vmis))

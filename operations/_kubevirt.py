@@ -18,6 +18,7 @@ from pyinfra_kubevirt.operations._installed import (
     find,
     is_theirs,
     listed,
+    spare_their_guests,
     theirs,
 )
 from pyinfra_kubevirt.readiness import status_of
@@ -78,6 +79,7 @@ def configure(
     live = next(iter(_resources(session)), None)
     [difference] = compare(session, [rendered(live)])
     if difference.is_change:
+        spare_their_guests(session, live, difference.wanted)
         session.plan(*mends, *([] if live else [KUBEVIRT.absent.code]))
         yield described([difference])
         for attempts_left in reversed(range(_CONFLICTS_TOLERATED)):

@@ -11,8 +11,10 @@ from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.kube.diff import Difference, differences
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.wait import wait_until
+from pyinfra_kubevirt.manifests import guest
 from pyinfra_kubevirt.manifests.machine_config import API, effects
 from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.operations import _power
 from pyinfra_kubevirt.operations._cluster import described
 from pyinfra_kubevirt.runtime import Change, Session, Steps
 from pyinfra_kubevirt.status import Status, progressing, worst
@@ -36,7 +38,9 @@ def roll_out(
     session: Session, render: Callable[[], list[Object]], cautions: tuple[Finding, ...] = ()
 ) -> Steps:
     """Apply configs of one role, and wait until all nodes run them. `cautions` precede a reboot."""
-    everywhere, configs = pools(session), render()
+    with _writing:
+        # Read together, so that a promise is never seen without the config that it was made for.
+        everywhere, configs, owed = pools(session), render(), _owed(session)
     if not configs:
         return
     session.judge(checks.config_has_nodes(everywhere, configs[0], _card_node(session)))
@@ -56,12 +60,19 @@ def roll_out(
     if changes:
         yield change if reboots else described(changes)
         with _writing:
+            for vm in _left_off_by_a_drain(session, reached, everywhere) if reboots else ():
+                _power.promise_start(session.cluster, vm)
             for config in render():
                 session.cluster.apply(config)
     elif is_behind:
         yield Change(f"wait for {_named(reached)} to finish rebooting into its configuration")
     if reboots or is_behind:
         _wait(session, reached, render)
+        _start_again(session, _owed(session))
+    elif owed:
+        names = ", ".join(map(full_name, owed))
+        yield Change(f"start {names}, left off by an interrupted run")
+        _start_again(session, owed)
 
 
 def _rebooting(changes: list[Difference], reached: list[Object]) -> Change:
@@ -73,26 +84,57 @@ def _rebooting(changes: list[Difference], reached: list[Object]) -> Change:
 def _consent(
     session: Session, reached: list[Object], everywhere: list[Object]
 ) -> Iterator[Finding]:
-    client, settings = session.cluster, session.settings
+    settings = session.settings
     if not settings.allow_reboot:
         yield Finding(
             "reboot-not-allowed",
             f"a MachineConfig reboots every node of {_named(reached)}, so none was applied",
             "Set allow_reboot=True.",
         )
-    names = {Ref.of(pool).name for pool in reached}
-    nodes = [n for n in client.list("v1", "Node") if checks.pool_of(n, everywhere) in names]
-    guests = [
-        full_name(vmi)
-        for vmi in client.list("kubevirt.io/v1", "VirtualMachineInstance")
-        if is_live(vmi) and dig(vmi, "status", "nodeName") in {Ref.of(n).name for n in nodes}
-    ]
+    guests = list(map(full_name, _instances(session, reached, everywhere)))
     if guests and not settings.allow_guest_shutdown:
         yield Finding(
             "guests-running",
             f"the nodes must reboot, and these guests run on them: {', '.join(guests)}",
             "Shut them down, or set allow_guest_shutdown to let the drain move or stop them.",
         )
+
+
+def _instances(session: Session, reached: list[Object], everywhere: list[Object]) -> list[Object]:
+    client, names = session.cluster, {Ref.of(pool).name for pool in reached}
+    nodes = [n for n in client.list("v1", "Node") if checks.pool_of(n, everywhere) in names]
+    return [
+        vmi
+        for vmi in client.list(guest.API, "VirtualMachineInstance")
+        if is_live(vmi) and dig(vmi, "status", "nodeName") in {Ref.of(n).name for n in nodes}
+    ]
+
+
+def _left_off_by_a_drain(
+    session: Session, reached: list[Object], everywhere: list[Object]
+) -> list[Object]:
+    """An evicted guest shuts down cleanly, and these strategies take that for its own wish."""
+    instances = {full_name(vmi): vmi for vmi in _instances(session, reached, everywhere)}
+    return [
+        vm
+        for vm in session.cluster.list(guest.API, "VirtualMachine")
+        if vm["spec"].get("runStrategy") in ("RerunOnFailure", "Manual")
+        and full_name(vm) in instances
+        and not _power.is_stopped(vm, instances[full_name(vm)])
+    ]
+
+
+def _owed(session: Session) -> list[Object]:
+    return list(filter(_power.is_owed_a_start, session.cluster.list(guest.API, "VirtualMachine")))
+
+
+def _start_again(session: Session, machines: list[Object]) -> None:
+    for vm in machines:
+        vmi = session.cluster.get(guest.instance_of(Ref.of(vm)))
+        if vmi and not is_live(vmi) and vm["spec"].get("runStrategy") == "Manual":
+            # Under this strategy KubeVirt keeps an instance that has ended.
+            session.cluster.delete(Ref.of(vmi))
+        _power.keep_promise(session, Ref.of(vm))
 
 
 def _wait(session: Session, reached: list[Object], render: Callable[[], list[Object]]) -> None:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from pyinfra_kubevirt.checks import machine_pools
+from pyinfra_kubevirt.checks import machine_pools, node_fit
+from pyinfra_kubevirt.checks.guest_fit import guests_fit
+from pyinfra_kubevirt.cluster_state import ClusterState
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.hardware.cards import functions_of
 from pyinfra_kubevirt.manifests import machine_config
@@ -11,6 +13,7 @@ from pyinfra_kubevirt.manifests.machine_config import ALL_NODES, API, ROLE, boun
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations import _hostpath
 from pyinfra_kubevirt.operations._machine_config import ROLLOUT_PENDING, pools, roll_out
+from pyinfra_kubevirt.providers import View
 from pyinfra_kubevirt.runtime import Session, Steps, check, cluster_wide, step
 
 
@@ -23,6 +26,7 @@ def is_openshift(session: Session) -> None:
 def nodes_configured(session: Session) -> Steps:
     """The storage's config goes with the cards', so that the pool reboots once."""
     settings, ids = session.settings, _ids(session)
+    session.judge(_fit(session))
     owner = session.node_name if session.sees_host else ALL_NODES
     cautions = tuple(_cautions(session, ids))
     is_done_by_another = _another_binds(session, ids)
@@ -46,6 +50,15 @@ def hostpath_labelled(session: Session) -> Steps:
         yield from roll_out(session, lambda: configs)
 
 
+def _fit(session: Session) -> Iterator[Finding]:
+    """A pool's reboot would be wasted on guests that stage 05 or 07 then refuses."""
+    state, settings = session.host_state, session.settings
+    if session.sees_host:
+        return guests_fit(state, settings)
+    nodes = ClusterState(nodes=tuple(session.cluster.list("v1", "Node")))
+    return node_fit.before_cards_are_offered(View.of(nodes, state, settings))
+
+
 def _label_configs(session: Session) -> list[Object]:
     is_needed = session.settings.storage_provisioner == "hostpath" and _hostpath.is_ours(session)
     return [machine_config.hostpath_label(session.settings)] if is_needed else []
@@ -53,15 +66,18 @@ def _label_configs(session: Session) -> list[Object]:
 
 def _ids(session: Session) -> set[str]:
     settings = session.settings
+    if not settings.binds_cards:
+        return set()
     if session.sees_host:
         ids = {function.pci_id for function in functions_of(session.cards).values()}
         session.judge(_spares_the_host(session, ids))
         return ids | set(settings.openshift_function_ids or ())
-    if settings.gpu_pci_id is None:
+    if settings.expected_gpu_count != 0 and not View(settings, session.host_state).models:
         raise Refusal.of(
             "gpu-id-needed",
             "with no SSH to a node, the cards' ids cannot be looked up",
-            "Set expected_gpu_pci_id and openshift_function_ids; see docs/openshift.md.",
+            "Set expected_gpu_pci_id or gpu_resource_names, and openshift_function_ids; see "
+            "docs/openshift.md.",
         )
     return set(machine_config.declared_ids(settings))
 

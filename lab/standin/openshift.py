@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from lab.standin.api import Object
 from lab.standin.cluster import Cluster
 from lab.standin.machine import Machine, id_of
-from lab.standin.objects import condition, definition, dig, labels_of, name_of, new
+from lab.standin.objects import condition, definition, dig, labels_of, name_of, new, uid_of
 
 ROLE = "machineconfiguration.openshift.io/role"
 # For this long a pool goes on saying that it is updated, and then as long again it reboots.
@@ -35,6 +35,7 @@ class MachineConfigOperator:
     def __init__(self, cluster: Cluster, machines: dict[str, Machine]) -> None:
         self.cluster, self.machines = cluster, machines
         self._noticed: dict[str, float] = {}
+        self._evicted: dict[str, set[str]] = {}
 
     def reconcile(self, pool: Object) -> None:
         cluster, nodes = self.cluster, self.cluster.all("Node")
@@ -53,6 +54,8 @@ class MachineConfigOperator:
             cluster.api.apply(rendered)
             pool = cluster.patch(pool, {"spec": {"configuration": current}})
         is_due = running is None or age >= 2 * LAG_SECONDS
+        if running not in (None, current) and not self._drain(name_of(rendered)):
+            is_due = False
         is_degraded = running != current and is_due and cluster.faults.pool_degrades
         if running != current and is_due and not is_degraded:
             for node in nodes if running else ():
@@ -71,6 +74,15 @@ class MachineConfigOperator:
             ],
         }
         cluster.set_status(pool, status)
+
+    def _drain(self, config: str) -> bool:
+        """Each guest that ran at first shuts down cleanly, as if evicted. True once all have."""
+        instances = self.cluster.all("VirtualMachineInstance")
+        doomed = self._evicted.setdefault(config, set(map(uid_of, instances)))
+        left = [vmi for vmi in instances if uid_of(vmi) in doomed]
+        for vmi in left:
+            self.cluster.delete(vmi)
+        return not left
 
     def _reboot(self, node: Object, rendered: Object) -> None:
         machine, boot_id = self.machines[name_of(node)], str(uuid.uuid4())

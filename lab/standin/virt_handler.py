@@ -111,7 +111,7 @@ class VirtHandler:
             if entry["nodeSelector"].items() <= labels.items()
             for name in entry["mediatedDeviceTypes"]
         ]
-        if not external:
+        if not external and settings.get("enabled", True):
             make_mediated(machine, for_node or settings.get("mediatedDeviceTypes", []))
         for entry in (each for each in shares if each not in external):
             if devices := mediated(machine).get(entry["mdevNameSelector"].replace(" ", "_")):

@@ -1,11 +1,12 @@
 """The lists of the KubeVirt CR that decide which devices reach guests, and their entries."""
 
 from dataclasses import dataclass
-from json import dumps
+from json import dumps, loads
 from typing import Any
 
 from pyinfra_kubevirt.objects import Object, dig
 
+OWNED = "pyinfra-kubevirt/owned"
 _PERMITTED, _MEDIATED = "permittedHostDevices", "mediatedDevicesConfiguration"
 # Each list's parent in spec.configuration.
 LISTS = {
@@ -60,3 +61,12 @@ def key_of(member: Any) -> str:
     if isinstance(member, str):
         return member
     return selector_of(member) if "resourceName" in member else dumps(member, sort_keys=True)
+
+
+def our_keys(cr: Object | None, list_name: str) -> set[str] | None:
+    """None where the CR has no record to tell, as under a HyperConverged object."""
+    try:
+        record = loads(dig(cr, "metadata", "annotations", OWNED))
+        return {key_of(each["entry"]) for each in record.get(list_name, [])}
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None

@@ -120,6 +120,16 @@ def test_bad_credentials_are_named(rig, remote, tmp_path, user, code):
     refused(remote.pyinfra(STORAGE, **kubeconfig_with(rig, tmp_path / "config", user)), code)
 
 
+def test_what_the_nodes_have_no_room_for_is_refused_before_any_change(rig, remote):
+    before = len(rig.writes())
+    greedy = {"windows_vm_name": "greedy", "windows_vm_gpus": 2}
+    refused(remote.pyinfra("deploys/s07_windows_vm.py", **greedy), "too-few-cards")
+    [inside] = rig.api.get("Service", "kubernetes", "default")["spec"]["clusterIPs"]
+    result = remote.pyinfra("deploys/s13_metallb.py", metallb_addresses=inside)
+    assert "the service range" in refused(result, "pool-overlap")
+    assert rig.writes()[before:] == []
+
+
 def test_a_card_that_no_node_has_is_not_advertised(remote):
     result = remote.pyinfra("deploys/s06_gpu.py", expected_gpu_pci_id="10de:26b9", wait_timeout=2)
     assert "offers 0 of nvidia.com/gpu-10de-26b9" in refused(result, "not-advertised")

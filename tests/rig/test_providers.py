@@ -4,6 +4,9 @@ from contextlib import contextmanager
 
 from lab.rig import Card, Rig, make_qcow2, wait_until
 from lab.standin import nvidia
+from lab.standin.machine import FolderMachine
+from lab.standin.objects import new
+from lab.standin.virt_handler import make_mediated
 from tests.rig import theirs
 from tests.rig.expect import lifecycle, refused, succeeded
 
@@ -39,6 +42,12 @@ def refused_unchanged(rig, stage, code, **data):
     return output
 
 
+def vm_asking_for(name):
+    domain = {"memory": {"guest": "1Gi"}, "devices": {"gpus": [{"name": "a", "deviceName": name}]}}
+    spec = {"runStrategy": "Halted", "template": {"spec": {"domain": domain}}}
+    return new("VirtualMachine", "cad", "default", spec=spec)
+
+
 def test_two_models_have_a_name_each_and_audio_goes_along():
     cards = Card(pci_id="10de:2204", audio_id="10de:1aef"), Card(SECOND)
     with cluster(*cards, gpu_pci_addresses=[GPU, SECOND], gpu_functions="audio") as rig:
@@ -60,6 +69,9 @@ def test_nvidias_plugin():
         assert "sandboxWorkloads" in refused_unchanged(rig, GPU_STAGE, "provider-missing")
         rig.install(nvidia.installed(nvidia.PLUGIN))
         wait_until(lambda: offered(rig, name), "the plugin")
+        rig.install(vm_asking_for("example.com/fpga"))
+        assert "default/cad" in refused_unchanged(rig, GPU_STAGE, "guests-shut-out")
+        rig.api.delete("VirtualMachine", "cad", "default")
         misnamed = {"10de:1eb8": "nvidia.com/T4"}
         assert name in refused_unchanged(
             rig, GPU_STAGE, "name-differs", gpu_resource_names=misnamed
@@ -102,6 +114,25 @@ def test_vgpu():
         host.add_card(Card(SECOND, "10de:26b9", driver="nvidia"))
         ada = {"gpu_pci_addresses": SECOND, "vgpu_types": None}
         assert "v1.9.0" in refused_unchanged(rig, GPU_STAGE, "vgpu-unsupported", **ada)
+
+
+def test_vgpu_through_nvidias_plugin():
+    with cluster(Card(driver="nvidia"), gpu_mode="vgpu", gpu_provider="nvidia-plugin") as rig:
+        host, name = rig.hosts[0], "nvidia.com/GRID_T4-4Q"
+        host.offer_vgpus(GPU, T4_TYPES)
+        # As the GPU Operator's guide has it: its device manager makes them, and KubeVirt does not.
+        off = {"spec": {"configuration": {"mediatedDevicesConfiguration": {"enabled": False}}}}
+        rig.api.patch("KubeVirt", "kubevirt", "kubevirt", off)
+        refused_unchanged(rig, GPU_STAGE, "provider-missing")
+        make_mediated(FolderMachine("gpu1", host.root), ["nvidia-232"])
+        rig.install(nvidia.installed(nvidia.PLUGIN))
+        wait_until(lambda: offered(rig, name), "the plugin")
+
+        _, output = lifecycle(rig, SITE)
+        assert "A guest reported GRID T4-4Q" in output
+        [entry] = theirs.permitted(rig, "mediatedDevices")
+        assert (entry["resourceName"], entry["externalResourceProvider"]) == (name, True)
+        assert theirs.guest_devices(rig)["gpus"][0]["deviceName"] == name
 
 
 def test_dra():

@@ -3,8 +3,10 @@
 import pytest
 
 from lab.rig import make_qcow2
+from lab.standin.objects import new
 from tests.rig import theirs
 from tests.rig.expect import lifecycle, refused, succeeded
+from tests.rig.remote import without_ssh
 
 STORAGE = "deploys/s03_storage.py"
 WITH_IMPORT = (STORAGE, "deploys/s05_minio_cdi.py")
@@ -27,6 +29,13 @@ def golden_on(rig, name, **data):
     return volume["spec"]["storage"]["storageClassName"], str(disk.relative_to(rig.hosts[0].root))
 
 
+def test_a_class_of_another_provisioner_is_not_taken_over(rig):
+    rig.install(new("StorageClass", "nfs-subdir", provisioner="example.com/other"))
+    refused(rig.pyinfra(STORAGE, **NFS), "storage-class-taken")
+    assert "[no-default-class]" in succeeded(rig.pyinfra(STORAGE, storage_class="nfs-subdir"))
+    rig.api.delete("StorageClass", "nfs-subdir")
+
+
 def test_nfs(rig):
     storage_class, disk = golden_on(rig, "nfs", **NFS)
     assert (storage_class, disk[:19]) == ("nfs-subdir", "srv/nas/export/vms/")
@@ -44,6 +53,7 @@ def test_hostpath_labels_its_folder_where_selinux_is_on(rig):
     storage_class, disk = golden_on(rig, "hostpath", **HOSTPATH)
     assert (storage_class, disk[:14]) == ("hostpath-csi", "var/hpvolumes/")
     assert "container_file_t" in host.path("/run/rig/label").read_text()
+    assert "[selinux-unseen]" in succeeded(without_ssh(rig, STORAGE, "--dry", **HOSTPATH))
 
 
 def test_a_class_that_exists_is_used_and_nothing_is_installed(rig):

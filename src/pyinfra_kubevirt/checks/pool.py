@@ -1,7 +1,7 @@
 """Load balancer addresses: are they free, and does anyone announce them?"""
 
 from collections.abc import Iterator, Mapping
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, ip_network
 
 from pyinfra_kubevirt.cluster_state import ClusterState, full_name
 from pyinfra_kubevirt.findings import Finding, Severity
@@ -46,6 +46,18 @@ def node_addresses(nodes: list[Object]) -> dict[str, str]:
         for entry in dig(node, "status", "addresses", default=[])
         if _is_ipv4(entry["address"])
     }
+
+
+def cluster_ranges(nodes: list[Object], service_ranges: list[Object]) -> dict[str, str]:
+    """As the cluster itself tells them. Some pod networks give a Node no range."""
+    ranges = {
+        cidr: f"the pod range of node {node['metadata']['name']}"
+        for node in nodes
+        for cidr in dig(node, "spec", "podCIDRs", default=[])
+    }
+    for each in service_ranges:
+        ranges |= dict.fromkeys(dig(each, "spec", "cidrs", default=[]), "the service range")
+    return {str(ip_network(c, strict=False)): use for c, use in ranges.items() if ":" not in c}
 
 
 def addresses_are_announced(

@@ -41,8 +41,10 @@ def merge_patch(hco: Object, view: Object, wanted: Object) -> Object:
             renamed = [_renamed(entry, _OUR_SELECTOR, _THEIR_SELECTOR) for entry in entries]
             change.setdefault(parent, {})[name] = renamed or None
     for parent, lists in change.items():
+        result = dig(hco, *_root(hco), parent, default={}) | lists
+        _require_types_for_all_nodes(hco, result)
         # An empty mediatedDevicesConfiguration is refused.
-        if not any((dig(hco, *_root(hco), parent, default={}) | lists).values()):
+        if not any(result.values()):
             change[parent] = None
     if not change and view["metadata"]["annotations"].get(OWNED, record) == record:
         return {}
@@ -89,4 +91,17 @@ def _require_no_more_gates(hco: Object, view: Object, wanted: Object) -> None:
             "gate-unavailable",
             f"{Ref.of(hco)} owns the KubeVirt CR, and does not turn on {', '.join(lacking)}",
             "Turn that on through OpenShift Virtualization, or drop the setting that asks for it.",
+        )
+
+
+def _require_types_for_all_nodes(hco: Object, section: Object) -> None:
+    """We do not fill that list ourselves: it would divide the cards of every other node too."""
+    for_all = section.get("mediatedDeviceTypes") or section.get("mediatedDevicesTypes")
+    if section.get("nodeMediatedDeviceTypes") and not for_all:
+        raise Refusal.of(
+            "vgpu-default-needed",
+            f"{Ref.of(hco)} takes vGPU types for one node only beside a list for all other nodes, "
+            "and would have none",
+            f"Put a type in its {'.'.join(_root(hco))}.mediatedDevicesConfiguration"
+            ".mediatedDeviceTypes. Or run from @local with no node_name, to give all nodes yours.",
         )

@@ -12,6 +12,7 @@ from pyinfra_kubevirt.manifests.common import MANAGED, is_ours
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.permits import (
     LISTS,
+    OWNED,
     Entry,
     feature_gates,
     key_of,
@@ -33,7 +34,6 @@ __all__ = [
 ]
 
 REF = Ref("kubevirt.io/v1", "KubeVirt", "kubevirt", "kubevirt")
-OWNED = "pyinfra-kubevirt/owned"
 _FORMAT = 1
 
 Shares = Mapping[str, Sequence[Entry | Object]]

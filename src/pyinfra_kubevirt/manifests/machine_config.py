@@ -31,8 +31,12 @@ def vfio_ref(settings: Settings) -> Ref:
 
 
 def declared_ids(settings: Settings) -> list[str]:
-    """The ids that the settings alone give."""
-    return sorted(filter(None, {settings.gpu_pci_id, *(settings.openshift_function_ids or ())}))
+    """The ids that the settings alone give. vGPU and DRA keep their cards on NVIDIA's driver."""
+    if not settings.binds_cards or settings.expected_gpu_count == 0:
+        return []
+    cards = [settings.gpu_pci_id] if settings.gpu_pci_id else settings.gpu_resource_names
+    passed = (each for each in settings.gpu_functions if ":" in each)
+    return sorted({*cards, *passed, *(settings.openshift_function_ids or ())})
 
 
 def vfio(settings: Settings, owner: str, ids: Iterable[str], live: Object | None = None) -> Object:

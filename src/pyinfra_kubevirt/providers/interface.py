@@ -18,6 +18,7 @@ BINDING_CODES = frozenset(
         "binding-not-persistent",
         "initramfs-stale",
         "no-driver",
+        "persistence-unseen",
         "rival-driver",
         "twin-offered",
         "variant-driver",

@@ -11,7 +11,7 @@ from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.mdev import MdevType
 from pyinfra_kubevirt.hardware.pci import PciDevice
 from pyinfra_kubevirt.objects import Object, dig
-from pyinfra_kubevirt.permits import Entry, feature_gates
+from pyinfra_kubevirt.permits import Entry, feature_gates, members, our_keys, selector_of
 from pyinfra_kubevirt.providers import nvidia
 from pyinfra_kubevirt.providers.interface import (
     BINDING_CODES,
@@ -132,7 +132,8 @@ class KubeVirtVgpu(_Vgpu):
                 'makes them, set gpu_provider="nvidia-plugin".',
             )
         elif offers:
-            yield from _displaced(view, {offer.selector for offer in offers})
+            look = _displaced if view.host.is_seen else _displaced_unseen
+            yield from look(view, {offer.selector for offer in offers})
 
 
 class NvidiaPluginVgpu(_Vgpu):
@@ -153,6 +154,9 @@ class NvidiaPluginVgpu(_Vgpu):
                 yield from nvidia.name_findings(view, offer, "vm-vgpu")
             elif offer.resource not in view.resources:
                 yield nvidia.plugin_missing(view, offer, "vm-vgpu")
+        # virt-handler also deletes the plugin's devices, once no entry names their type.
+        if not view.host.is_seen and _handles_mdevs(view.cluster.kubevirt):
+            yield from _displaced_unseen(view, {offer.selector for offer in self.offers(view)})
 
 
 def _parents(view: View, offer: Offer) -> list[MdevType]:
@@ -187,4 +191,22 @@ def _displaced(view: View, wanted: set[str]) -> Iterator[Finding]:
                 "To keep them, add that type to vgpu_types."
                 + " Or stop the guests." * bool(guests),
                 Severity.ERROR if guests else Severity.WARNING,
+            )
+
+
+def _displaced_unseen(view: View, wanted: set[str]) -> Iterator[Finding]:
+    """With no host to look at, the launchers tell which types are in use."""
+    ours = our_keys(view.cluster.kubevirt, "mediatedDevices")
+    for entry in members(view.cluster.kubevirt, "mediatedDevices"):
+        is_theirs = ours is not None and selector_of(entry) not in ours
+        # A list for one node takes the place of the list for all, whoever wrote that.
+        stays = is_theirs and (view.node is None or entry.get("externalResourceProvider"))
+        holders = (view.cluster.holders(entry["resourceName"], node) for node in view.nodes)
+        guests = sorted({guest for each in holders for guest in each})
+        if guests and selector_of(entry) not in wanted and not stays:
+            yield Finding(
+                "vgpu-displaced",
+                f"the vGPUs of type {entry['mdevNameSelector']} are not wanted, so KubeVirt "
+                f"deletes them; in use by {', '.join(guests)}",
+                "To keep them, add that type to vgpu_types. Or stop the guests.",
             )
