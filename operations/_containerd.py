@@ -97,7 +97,11 @@ def _try_out(session: Session, config: File) -> None:
     if not result.ok:
         problem = f"containerd rejects it: {masked(result.stderr)}"
     elif not containerd.uses_systemd_cgroups(result.stdout):
-        problem = "a file that it imports turns SystemdCgroup off again"
+        # containerd 2.1 drops a version 2 file's CRI keys once it imports one of version 3.
+        problem = (
+            "a file that it imports turns SystemdCgroup off again, or the files mix the "
+            "formats of version 2 and version 3"
+        )
     else:
         return
     raise Refusal.of(

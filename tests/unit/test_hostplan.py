@@ -246,6 +246,11 @@ RUNTIME, CRI = "io.containerd.cri.v1.runtime", "io.containerd.grpc.v1.cri"
             RUNTIME,
             {"bin_dirs": ["/opt/cni/bin", "/x"]},
         ),
+        (
+            f'version = 3\n[plugins."{RUNTIME}".cni]\nbin_dir = "/y"\nbin_dirs = ["/opt/cni/bin"]',
+            RUNTIME,
+            {"bin_dir": "", "bin_dirs": ["/opt/cni/bin", "/y"]},
+        ),
     ],
 )
 def test_containerd_gets_our_keys_in_the_files_own_format(existing, plugin, cni):
@@ -274,6 +279,13 @@ def test_a_containerd_file_that_cannot_be_extended_is_refused(existing):
         code_of(lambda: containerd.configuration(File.of(existing), mirrored))
         == "containerd-config-unusable"
     )
+
+
+def test_a_mirror_in_a_list_of_folders_is_pulled_from_without_the_transfer_service():
+    images, folders = "io.containerd.cri.v1.images", "/etc/containerd/certs.d:/etc/docker/certs.d"
+    theirs = File.of(f'version = 3\n[plugins."{images}".registry]\nconfig_path = "{folders}"')
+    file = containerd.configuration(theirs, Settings(registry_mirror="https://mirror.example"))
+    assert tomllib.loads(file.text)["plugins"][images]["use_local_image_pull"] is True
 
 
 def test_the_real_kubeadm_accepts_our_configuration_and_names_our_pause_image(tmp_path):

@@ -67,6 +67,9 @@ def _plugins(config: Object, settings: Settings) -> Object:
     cni: Object = {"bin_dir": CNI_PLUGINS}
     if folders := dig(config, "plugins", runtime_name, "cni", "bin_dirs"):
         cni = {"bin_dirs": folders if CNI_PLUGINS in folders else [CNI_PLUGINS, *folders]}
+        # With both set, containerd either fails or ignores bin_dirs.
+        if folder := dig(config, "plugins", runtime_name, "cni", "bin_dir"):
+            cni = {"bin_dir": "", "bin_dirs": list(dict.fromkeys([*cni["bin_dirs"], folder]))}
     runc = {"runtime_type": "io.containerd.runc.v2", "options": {"SystemdCgroup": True}}
     runtime = {
         # CDI's importer is not root, and cannot open a block volume without this.
@@ -78,6 +81,9 @@ def _plugins(config: Object, settings: Settings) -> Object:
     images: Object = {"pinned_images": {"sandbox": pause}} if is_split else {"sandbox_image": pause}
     if settings.registry_mirror:
         images["registry"] = _registry(dig(config, "plugins", images_name, "registry", default={}))
+        # From 2.1 pulls go through the transfer service, which reads a list as one folder's name.
+        if is_split and ":" in images["registry"]["config_path"]:
+            images["use_local_image_pull"] = True
     return merged({runtime_name: runtime}, {images_name: images})
 
 
