@@ -77,6 +77,7 @@ class HostSnapshot(FactBase[HostState]):
             uses=usage.uses(),
             root_is_encrypted=usage.root_is_encrypted(),
             boot_files=tuple(_boot_files(seen)),
+            started=frozenset(seen["started"]),
             recorded=_recorded(seen["record"]),
             routes=tuple(_routes(seen["routes"])),
             interface_addresses=tuple(_addresses(seen["addresses"])),

@@ -55,8 +55,16 @@ echo '# boot files'
 grep -aHE '^[[:space:]]*(blacklist|softdep|install|options[[:space:]]+vfio)' \
     /etc/modprobe.d/*.conf /lib/modprobe.d/*.conf
 grep -rlZE 'vfio.pci' /etc/udev/rules.d /etc/driverctl.d /etc/initramfs-tools /etc/modules \
-    /etc/systemd/system /etc/rc.local /etc/tmpfiles.d /usr/local/bin/*.sh /usr/local/sbin/*.sh |
+    /etc/modules-load.d/*.conf /etc/systemd/system /etc/rc.local /etc/tmpfiles.d \
+    /usr/local/bin/*.sh /usr/local/sbin/*.sh |
     xargs -0r grep -aHiE 'vfio|[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]|[0-9a-f]{4}[: ][0-9a-f]{4}'
+echo '# started'
+started=$(find -L /etc/systemd/system/*.wants /etc/systemd/system/*.requires -type f
+    find -L /etc/rc.local /etc/initramfs-tools/scripts -type f -perm -100)
+printf '%s\n' "$started" | sed 's,^/etc/systemd/.*/,,'
+# Only the paths of scripts: the rest of a command can hold secrets.
+grep -ahv '^[[:space:]]*[#;]' $started /etc/udev/rules.d/*.rules /etc/modprobe.d/*.conf |
+    grep -aoE '/usr/local/s?bin/[[:alnum:]_.+-]+'
 echo '# newer than initramfs'
 initramfs=/boot/initrd.img
 [ -e $initramfs ] || initramfs=/boot/initrd.img-$(uname -r)

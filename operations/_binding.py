@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from shlex import quote
 
 from pyinfra_kubevirt.checks import host as checks
-from pyinfra_kubevirt.checks.drivers import RUN_HOST_STAGE
+from pyinfra_kubevirt.checks.drivers import run_host_stage
 from pyinfra_kubevirt.checks.iommu import groups_are_isolated, iommu_is_on
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.hardware.cards import Card
@@ -72,7 +72,7 @@ def bind_driverless(session: Session, functions: boot.Functions) -> Steps:
 
 
 def _taken(state: HostState, function: PciDevice) -> Iterator[Finding]:
-    remedy = f"Bind it at boot instead: {RUN_HOST_STAGE}"
+    remedy = f"Bind it at boot instead: {run_host_stage(state)}"
     if holders := state.holders.get(function.address):
         problem = f"{function} is open in {', '.join(map(str, holders))}; unbinding it would hang"
         yield Finding("card-in-use", problem, remedy)

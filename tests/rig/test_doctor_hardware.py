@@ -140,6 +140,7 @@ def test_a_host_driver_could_come_first(machine):
     machine.write(f"{MODULES}/modules.alias", "\n".join(aliases))
     assert machine.verdict() == {}
     machine.path(RULE).unlink()
+    machine.write("/etc/modules", "vfio-pci")
     machine.write(
         "/etc/modprobe.d/vfio.conf", "options vfio-pci ids=10de:2204,10de:1aef\nblacklist nouveau"
     )
@@ -174,6 +175,8 @@ def test_a_binding_that_the_next_boot_would_lose(machine):
     lost = {"binding-not-persistent": "warning"}
     assert machine.verdict() == lost
     machine.write("/etc/modprobe.d/vfio.conf", "options vfio-pci ids=10de:2204,10de:1aef")
+    assert machine.verdict() == {"persistence-unseen": "unchecked"}
+    machine.write("/etc/modules-load.d/vfio.conf", "vfio-pci")
     assert machine.verdict() == {}
     machine.write(f"{MODULES}/modules.builtin", "kernel/drivers/vfio/pci/vfio-pci.ko")
     assert machine.verdict() == lost
@@ -182,6 +185,19 @@ def test_a_binding_that_the_next_boot_would_lose(machine):
     assert machine.verdict() == {}
     machine.write("/boot/grub/grub.cfg", grub("quiet"))
     assert "GRUB no longer passes its id" in machine.problem("binding-not-persistent")
+
+
+def test_a_script_counts_once_an_enabled_unit_names_it(machine):
+    script, unit = "/usr/local/bin/bind.sh", "/etc/systemd/system/bind.service"
+    machine.write(script, machine.path(RULE).read_text())
+    machine.path(RULE).rename(machine.path(f"{RULE}.bak"))
+    machine.write(unit, f"[Service]\nExecStart={script} --token hunter2")
+    assert machine.verdict() == {"persistence-unseen": "unchecked"}
+    wants = machine.path("/etc/systemd/system/multi-user.target.wants")
+    wants.mkdir(exist_ok=True)
+    (wants / "bind.service").symlink_to(unit)
+    assert machine.verdict() == {}
+    assert machine.state().started == {"bind.service", script}
 
 
 def test_a_rule_for_the_twin_does_not_keep_this_card(machine):

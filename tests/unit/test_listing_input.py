@@ -35,6 +35,7 @@ EXPECTED = {
     "0000:0b:00.0": ("0108", "144d:a808", "nvme", 14),
 }
 HEADINGS = {line[:7]: line for line in LSPCI.splitlines() if line[0] != "\t"}
+SHORT = "\n".join(HEADINGS.values()) + "\n"
 
 
 def each_line(form):
@@ -63,6 +64,7 @@ GROUP_FORMS = {
         f"IOMMU Group {group}:\n" + "".join(f"\t{HEADINGS[a]}\n" for a in members)
         for group, members in MEMBERS.items()
     ),
+    "columns": "".join(f"/sys/kernel/iommu_groups/{g}/devices/0000:{a}  " for g, a in PAIRS),
     "reset marks": "".join(f"Group {g}:\t[1234:5678] [R] {a}  Thing\n" for g, a in PAIRS),
 }
 
@@ -109,13 +111,16 @@ def test_damage_is_read_or_refused_and_never_crashes(noise, at, length):
     [
         ("", "listing-unreadable", "names no PCI device"),
         ("Dear diary,\n12:30 lunch\n", "listing-unreadable", "names no PCI device"),
-        ("\n".join(HEADINGS.values()), "listing-incomplete", "-k was left out"),
+        (SHORT, "listing-incomplete", "-k was left out"),
         (
             "01:00.0 VGA compatible controller: NVIDIA GA102\n\tKernel driver in use: vfio-pci",
             "listing-incomplete",
             "-nn was left out",
         ),
         (LSPCI.replace(" [10de:1aef]", "\n[10de:1aef]"), "listing-incomplete", "0000:0a:00.1"),
+        (LSPCI.replace("\tKernel driver in use: vfio-pci", "--"), "listing-incomplete", "grep cut"),
+        (f"{LSPCI.partition('0a:00.1')[0]}--\n{HEADINGS['0a:00.1']}", "listing-incomplete", "grep"),
+        (SHORT + LSPCI.partition("0a:00.1")[0], "listing-incomplete", "lines for 0000:0a:00.1"),
         (LSPCI.replace("\n", " "), "listing-unreadable", "joined"),
         (LSPCI + LSPCI.replace("vfio-pci", "nouveau"), "listing-unreadable", "two listings"),
         (LSPCI.replace("0a:00.0 VGA", "VGA"), "listing-unreadable", "lines were lost"),
@@ -130,8 +135,36 @@ def test_a_listing_that_cannot_decide_is_bad_input_with_the_command_to_run(text,
 
 
 def test_a_short_listing_beside_a_full_one_loses_nothing():
-    short = "\n".join(HEADINGS.values()) + "\n"
-    assert seen(short + LSPCI) == seen(LSPCI + short) == EXPECTED
+    assert seen(SHORT + LSPCI) == seen(LSPCI + SHORT) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"),
+    [
+        (SHORT + "{card}", "not checked"),
+        ("{card}" + SHORT, "not checked"),
+        ("$ lspci -nn -s 0b:\n{disk}$ lspci -nnk -s 0a:\n{card}", "not checked"),
+        ("{card}{disk}--\n", "not checked"),
+        ("$ lspci -nn -k\n{card}{disk}", "good"),
+        (SHORT + "{card}{disk}", "good"),
+    ],
+)
+def test_a_neighbour_is_driverless_only_where_its_driver_would_show(tmp_path, text, verdict):
+    (groups := tmp_path / "groups").write_text(GROUPS)
+    text = text.format(card=LSPCI.partition("0b:00.0")[0], disk=HEADINGS["0b:00.0"] + "\n")
+    result = doctor("--lspci", "-", "--iommu-groups", groups, "--json", stdin=text)
+    assert json.loads(result.stdout)["hosts"][0]["links"]["group"] == verdict
+
+
+def test_no_break_spaces_saved_by_a_windows_editor():
+    assert seen(MANGLINGS["no-break spaces"](LSPCI), encoding="cp1252") == EXPECTED
+
+
+def test_a_function_of_the_card_that_lspci_leaves_out_keeps_drivers_unchecked(tmp_path):
+    (groups := tmp_path / "groups").write_text("14 0000:0a:00.0\n15 0000:0a:00.1\n")
+    text = LSPCI.partition("0a:00.1")[0]
+    result = doctor("--lspci", "-", "--iommu-groups", groups, stdin=text)
+    assert "drivers      not checked  the lspci listing leaves out 0000:0a:00.1" in result.stdout
 
 
 def test_a_driver_after_greps_separator_is_not_given_to_the_device_before():
@@ -155,7 +188,18 @@ def test_what_a_host_without_groups_prints_means_off(text):
     assert not state.iommu_is_on
 
 
-@pytest.mark.parametrize("text", ["Dear diary\n", LSPCI, "IOMMU Group 3:\n", "<html>\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Dear diary\n",
+        LSPCI,
+        "IOMMU Group 3:\n",
+        "<html>\n",
+        "../../../../kernel/iommu_groups/1\n",
+        "lrwxrwxrwx 1 root root 0 0000:01:00.0/iommu_group -> ../../kernel/iommu_groups/1\n",
+        "lspci: command not found\n",
+    ],
+)
 def test_an_unrelated_group_listing_does_not_mean_off(text):
     with pytest.raises(Refusal, match="names no IOMMU group"):
         read_listings(LSPCI.encode(), text.encode())

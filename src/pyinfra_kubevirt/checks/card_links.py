@@ -1,14 +1,15 @@
 """The checks that need only the hardware and a choice of cards, by the link that each tests."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from pyinfra_kubevirt.checks import drivers, health, iommu, persistence
 from pyinfra_kubevirt.findings import Finding
 from pyinfra_kubevirt.hardware.cards import Card
 from pyinfra_kubevirt.hardware.state import HostState
-from pyinfra_kubevirt.providers import View, provider_of
-from pyinfra_kubevirt.providers.choice import obstacles
-from pyinfra_kubevirt.settings import Settings
+
+if TYPE_CHECKING:
+    from pyinfra_kubevirt.settings import Settings
 
 CardCheck = Callable[[HostState, Sequence[Card]], Iterable[Finding]]
 
@@ -48,12 +49,16 @@ def examine(
     checks: Sequence[CardCheck],
     state: HostState,
     cards: Sequence[Card],
-    settings: Settings | None = None,
+    settings: "Settings | None" = None,
 ) -> tuple[Finding, ...]:
     """With settings, their provider says which driver a card should be on."""
     findings = [finding for check in checks for finding in check(state, cards)]
     if settings is None:
         return tuple(findings)
+    # Listings are judged without loading pydantic.
+    from pyinfra_kubevirt.providers import View, provider_of
+    from pyinfra_kubevirt.providers.choice import obstacles
+
     kept = [finding for finding in findings if finding.code not in provider_of(settings).moot]
     is_about_drivers = drivers.functions_are_on_vfio in checks
     return (*kept, *(obstacles(View(settings, state)) if is_about_drivers else ()))

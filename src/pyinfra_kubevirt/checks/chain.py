@@ -3,18 +3,22 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from pyinfra_kubevirt.checks.card_links import DRIVERS, FIRMWARE, GROUP, IOMMU, examine
-from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.hardware.cards import (
     Card,
     Selection,
+    functions_of,
     gpu_missing,
     named,
 )
+from pyinfra_kubevirt.hardware.listing import RUN_LSPCI
 from pyinfra_kubevirt.hardware.state import HostState
-from pyinfra_kubevirt.providers import Drivers, provider_of
-from pyinfra_kubevirt.settings import Settings
+
+if TYPE_CHECKING:
+    from pyinfra_kubevirt.settings import Settings
 
 HOST_LINKS = ("firmware", "IOMMU", "group", "drivers", "persistence", "KVM")
 CLUSTER_LINKS = (
@@ -102,19 +106,23 @@ def diagnose_listing(name: str, state: HostState, addresses: Sequence[str]) -> D
     selection = named(state, addresses or [gpu.address for gpu in state.gpus])
     if not selection.cards and not selection.findings:
         selection = Selection(findings=(gpu_missing(state, "the listing has no GPU"),))
+    if unknown := sorted(state.drivers_unseen.intersection(functions_of(selection.cards))):
+        raise Refusal.of(
+            "listing-incomplete",
+            f"the lspci listing cannot decide: it has no driver lines for {', '.join(unknown)} "
+            "(grep cut them off, or -k was left out)",
+            RUN_LSPCI,
+        )
     links = unseen((*HOST_LINKS, *CLUSTER_LINKS), "a listing does not show it")
     links["firmware"] = links["firmware"].adding(examine(FIRMWARE, state, selection.cards))
     return Diagnosis(name, links | card_links(state, selection), state, selection.cards)
 
 
 def card_links(
-    state: HostState, selection: Selection, settings: Settings | None = None
+    state: HostState, selection: Selection, settings: "Settings | None" = None
 ) -> dict[str, Link]:
-    drivers = provider_of(settings).drivers if settings else Drivers()
-    is_divided = settings is not None and provider_of(settings).divides_cards
     cards = selection.cards
     no_card = "" if cards else "there is no card to check"
-    hides_console = not state.is_root and any(c.gpu.boot_vga and c.gpu.on_vfio for c in cards)
     return {
         "IOMMU": Link(
             examine(IOMMU, state, cards),
@@ -123,15 +131,23 @@ def card_links(
         ),
         "group": Link(
             examine(GROUP, state, cards, settings),
-            seen="each vGPU has a group of its own"
-            if is_divided
-            else "nothing that the host uses shares a group with a card",
+            seen="nothing that the host uses shares a group with a card",
             unseen=no_card
             or ("there is no group" if any(card.gpu.group is None for card in cards) else ""),
         ),
         "drivers": Link(
             (*selection.findings, *examine(DRIVERS, state, cards, settings)),
-            seen=f"every {'function' if drivers == Drivers() else 'card'} is {drivers}",
-            unseen="on vfio-pci, but the boot framebuffer needs root" if hides_console else no_card,
+            seen="every function is on vfio-pci",
+            unseen=no_card or _hidden_from_drivers(state, cards),
         ),
     }
+
+
+def _hidden_from_drivers(state: HostState, cards: Sequence[Card]) -> str:
+    slots = {card.gpu.slot for card in cards if card.gpu.physfn is None}
+    unlisted = (address for each in state.unlisted_members.values() for address in each)
+    if left_out := [address for address in unlisted if address[:-2] in slots]:
+        return f"the lspci listing leaves out {', '.join(left_out)}"
+    if not state.is_root and any(card.gpu.boot_vga and card.gpu.on_vfio for card in cards):
+        return "on vfio-pci, but the boot framebuffer needs root"
+    return ""

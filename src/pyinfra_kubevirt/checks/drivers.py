@@ -1,20 +1,25 @@
 """Whether each function of a card is on vfio-pci, and free to go there."""
 
 from collections.abc import Iterator, Sequence
+from shlex import quote
 
 from pyinfra_kubevirt.findings import Finding, Severity
-from pyinfra_kubevirt.hardware.cards import Card, functions_of
+from pyinfra_kubevirt.hardware.cards import Card, functions_of, host_claims
 from pyinfra_kubevirt.hardware.pci import VFIO
 from pyinfra_kubevirt.hardware.state import HostState
 
-RUN_HOST_STAGE = "pyinfra inventory.py deploys/s00_host.py --data allow_reboot=yes"
+
+def run_host_stage(state: HostState) -> str:
+    limit = f" --limit {quote(state.inventory_name)}" if state.inventory_name else ""
+    return f"pyinfra inventory.py deploys/s00_host.py{limit} --data allow_reboot=yes"
 
 
-def bind_at_boot(cards: Sequence[Card]) -> str:
-    if len(cards) == 1:
-        return f"{RUN_HOST_STAGE} --data gpu_pci_addresses={cards[0].gpu.address}"
-    # These may be all the GPUs there are, and a pasted command must not take the host's own.
-    return f"{RUN_HOST_STAGE}  # with your cards in gpu_pci_addresses"
+def bind_at_boot(state: HostState, cards: Sequence[Card]) -> str:
+    """An address overrides the inventory and counts as consent, so it is seldom given."""
+    match cards:
+        case [card] if card.is_guessed and state.is_root and not host_claims(state, card):
+            return f"{run_host_stage(state)} --data gpu_pci_addresses={card.gpu.address}"
+    return f"{run_host_stage(state)}  # with your cards in gpu_pci_addresses"
 
 
 def no_driver_is_stuck(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
@@ -29,7 +34,7 @@ def no_driver_is_stuck(state: HostState, cards: Sequence[Card]) -> Iterator[Find
 
 
 def functions_are_on_vfio(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
-    remedy = bind_at_boot(cards)
+    remedy = bind_at_boot(state, cards)
     for function in functions_of(cards).values():
         if function.driver is None:
             yield Finding("no-driver", f"{function} has no driver; it needs {VFIO}", remedy)

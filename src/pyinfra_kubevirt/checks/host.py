@@ -98,6 +98,7 @@ MENDED_BY_HOST_STAGE = frozenset(
         "iommu-not-persistent",
         "iommu-off",
         "no-driver",
+        "persistence-unseen",
         "rival-driver",
         "wrong-driver",
     }

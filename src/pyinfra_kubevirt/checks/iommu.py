@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from pyinfra_kubevirt.checks.drivers import RUN_HOST_STAGE
+from pyinfra_kubevirt.checks.drivers import run_host_stage
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.cards import Card, functions_of
 from pyinfra_kubevirt.hardware.group_listing import LIST_GROUPS
@@ -57,7 +57,7 @@ def iommu_is_on(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
     if not state.groups_seen:
         if option := _option_that_disables(state, "iommu", "intel_iommu", "amd_iommu"):
             problem = f"the kernel was booted with {option}=off"
-            yield Finding("iommu-option-off", problem, RUN_HOST_STAGE, Severity.WARNING)
+            yield Finding("iommu-option-off", problem, run_host_stage(state), Severity.WARNING)
     elif not state.iommu_is_on:
         yield _why_off(state)
     elif not state.is_listing:
@@ -93,15 +93,15 @@ def _why_off(state: HostState) -> Finding:
         return Finding(
             "iommu-off",
             f"{problem}: the kernel was booted with {option}=off",
-            f"{RUN_HOST_STAGE}\nOr take {option}=off out of /etc/default/grub and "
+            f"{run_host_stage(state)}\nOr take {option}=off out of /etc/default/grub and "
             "/etc/default/grub.d, then: sudo update-grub && sudo reboot",
         )
     if table == "DMAR" and "on" not in kernel_option(state.cmdline, "intel_iommu"):
         return Finding(
             "iommu-off",
             f"{problem}: this kernel leaves it off unless asked",
-            f"{RUN_HOST_STAGE}\nOr add intel_iommu=on to GRUB_CMDLINE_LINUX in /etc/default/grub, "
-            "then: sudo update-grub && sudo reboot",
+            f"{run_host_stage(state)}\nOr add intel_iommu=on to GRUB_CMDLINE_LINUX in "
+            "/etc/default/grub, then: sudo update-grub && sudo reboot",
         )
     return Finding(
         "iommu-failed",
@@ -133,6 +133,15 @@ def groups_are_isolated(state: HostState, cards: Sequence[Card]) -> Iterator[Fin
         if unlisted := state.unlisted_members.get(group):
             yield _isolation_unseen(
                 f"the lspci listing leaves out {', '.join(unlisted)} of group {group}",
+                "Give the whole output of: lspci -Dnnk",
+            )
+        if unknown := [
+            device.address
+            for device in state.groups[group]
+            if device.address in state.drivers_unseen and not device.is_bridge
+        ]:
+            yield _isolation_unseen(
+                f"the lspci listing has no driver lines for {', '.join(unknown)} of group {group}",
                 "Give the whole output of: lspci -Dnnk",
             )
     ungrouped = [address for address, function in wanted.items() if function.group is None]

@@ -18,10 +18,12 @@ from pyinfra_kubevirt.checks.cluster_cards import node_name
 from pyinfra_kubevirt.checks.guests import GUESTS
 from pyinfra_kubevirt.cluster_state import ClusterState
 from pyinfra_kubevirt.findings import Severity
+from pyinfra_kubevirt.hardware.binding import is_bound_at_boot
 from pyinfra_kubevirt.hardware.cards import Card, Selection, candidates, functions_of, select
+from pyinfra_kubevirt.hardware.pci import PciDevice
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.objects import dig
-from pyinfra_kubevirt.providers import View, provider_of
+from pyinfra_kubevirt.providers import Drivers, Provider, View, provider_of
 from pyinfra_kubevirt.providers.standing import permitted_offers, places, standings
 from pyinfra_kubevirt.settings import Settings
 
@@ -30,8 +32,8 @@ def diagnose_host(
     name: str, state: HostState, settings: Settings, cluster: ClusterState | Link
 ) -> Diagnosis:
     """Where the cluster could not be read, `cluster` is the link that says why."""
-    settings = _with_cards_to_examine(state, settings)
-    selection = select(state, settings)
+    state = replace(state, inventory_name=name)
+    settings, selection = _cards_to_examine(state, settings)
     links = _host_links(state, settings, selection) if state.is_seen else _unseen_host()
     guests = {}
     if isinstance(cluster, Link):
@@ -56,13 +58,23 @@ def _unseen_host() -> dict[str, Link]:
     return links | {HOST_LINKS[0]: links[HOST_LINKS[0]].adding([host.HOST_UNSEEN])}
 
 
-def _with_cards_to_examine(state: HostState, settings: Settings) -> Settings:
+def _cards_to_examine(state: HostState, settings: Settings) -> tuple[Settings, Selection]:
     """Where the settings choose no card: those already set aside for guests, or else all."""
-    if all(finding.code != "gpu-not-chosen" for finding in select(state, settings).findings):
-        return settings
+    selection = select(state, settings)
+    if all(finding.code != "gpu-not-chosen" for finding in selection.findings):
+        return settings, selection
     gpus = candidates(state, settings.gpu_pci_id)
-    gpus = [gpu for gpu in gpus if gpu.on_vfio and settings.binds_cards] or gpus
-    return settings.model_copy(update={"gpu_pci_addresses": tuple(gpu.address for gpu in gpus)})
+    gpus = [gpu for gpu in gpus if settings.binds_cards and _is_set_aside(state, gpu)] or gpus
+    settings = settings.model_copy(update={"gpu_pci_addresses": tuple(g.address for g in gpus)})
+    selection = select(state, settings)
+    guessed = tuple(replace(card, is_guessed=True) for card in selection.cards)
+    return settings, replace(selection, cards=guessed)
+
+
+def _is_set_aside(state: HostState, gpu: PciDevice) -> bool:
+    recorded = state.recorded.get(gpu.address)
+    is_recorded = recorded is not None and recorded.pci_id == gpu.pci_id
+    return gpu.on_vfio or is_recorded or is_bound_at_boot(state, gpu)
 
 
 def _host_links(state: HostState, settings: Settings, selection: Selection) -> dict[str, Link]:
@@ -75,10 +87,17 @@ def _host_links(state: HostState, settings: Settings, selection: Selection) -> d
             seen=f"offers an IOMMU ({tables})" if tables else "offers an IOMMU",
             unseen="" if tables or state.iommu_is_on else "its ACPI tables cannot be read",
         ),
-        **card_links(state, selection, settings),
+        **_in_the_providers_words(card_links(state, selection, settings), provider_of(settings)),
         "persistence": _persistence(state, selection.cards, settings),
         "KVM": Link(tuple(machine.kvm_is_available(state, settings)), seen="/dev/kvm is there"),
     }
+
+
+def _in_the_providers_words(links: dict[str, Link], provider: Provider) -> dict[str, Link]:
+    seen = {"group": "each vGPU has a group of its own"} if provider.divides_cards else {}
+    if provider.drivers != Drivers():
+        seen["drivers"] = f"every card is {provider.drivers}"
+    return {name: replace(link, seen=seen.get(name, link.seen)) for name, link in links.items()}
 
 
 def _cluster_links(cluster: ClusterState, state: HostState, settings: Settings) -> dict[str, Link]:

@@ -7,12 +7,13 @@ from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.binding import (
     bound_by_cmdline,
     files_that_bind,
+    files_that_name,
     is_bound_at_boot,
     names_address,
     next_cmdline,
 )
 from pyinfra_kubevirt.hardware.cards import Card, functions_of
-from pyinfra_kubevirt.hardware.pci import VFIO
+from pyinfra_kubevirt.hardware.pci import VFIO, PciDevice
 from pyinfra_kubevirt.hardware.state import HostState, kernel_option, kernel_switch
 
 
@@ -22,14 +23,22 @@ def binding_survives_a_reboot(state: HostState, cards: Sequence[Card]) -> Iterat
         files = files_that_bind(state, function)
         stale.update(dict.fromkeys(file.path for file in files if file.newer_than_initramfs))
         is_arranged = is_bound_at_boot(state, function)
-        if function.on_vfio and not is_arranged:
+        if function.on_vfio and not is_arranged and (place := _named_in(state, function)):
+            yield Finding(
+                "persistence-unseen",
+                f"{place} gives {function.address} to {VFIO}, but nothing was seen that runs it "
+                f"or loads {VFIO} at boot",
+                bind_at_boot(state, cards),
+                Severity.UNCHECKED,
+            )
+        elif function.on_vfio and not is_arranged:
             was_option = bound_by_cmdline(state.cmdline, function)
             reason = "GRUB no longer passes its id" if was_option else "no boot setting names it"
             yield Finding(
                 "binding-not-persistent",
                 f"{function.address} is on {function.driver} now, but {reason}, so the next boot "
                 "would lose the binding",
-                bind_at_boot(cards),
+                bind_at_boot(state, cards),
                 Severity.WARNING,
             )
         elif is_arranged and not function.on_vfio:
@@ -37,7 +46,7 @@ def binding_survives_a_reboot(state: HostState, cards: Sequence[Card]) -> Iterat
                 "binding-not-applied",
                 f"{files[0].path if files else 'the kernel command line'} gives "
                 f"{function.address} to {VFIO}, but this boot did not",
-                f"Reboot. If the host has rebooted since: {bind_at_boot(cards)}",
+                f"Reboot. If the host has rebooted since: {bind_at_boot(state, cards)}",
                 Severity.WARNING,
             )
     if stale:
@@ -78,9 +87,15 @@ def no_driver_comes_first(state: HostState, cards: Sequence[Card]) -> Iterator[F
             yield Finding(
                 "rival-driver",
                 f"{' or '.join(rivals)} could take {function.address} at the next boot",
-                bind_at_boot(cards),
+                bind_at_boot(state, cards),
                 Severity.WARNING,
             )
+
+
+def _named_in(state: HostState, function: PciDevice) -> str | None:
+    if bound_by_cmdline(next_cmdline(state), function):
+        return "the kernel command line"
+    return next((file.path for file in files_that_name(state, function)), None)
 
 
 def _canonical(name: str) -> str:

@@ -34,7 +34,13 @@ def init(
 
     from pyinfra_kubevirt.checks.chain import Diagnosis
     from pyinfra_kubevirt.cli.onlooker import Onlooker
-    from pyinfra_kubevirt.cli.proposal import inventory_text, obstacles, possible_cards, propose
+    from pyinfra_kubevirt.cli.proposal import (
+        inventory_text,
+        obstacles,
+        possible_cards,
+        propose,
+        secret_keys,
+    )
     from pyinfra_kubevirt.cli.report import card_table
 
     if output.exists() or output.is_symlink():
@@ -65,6 +71,8 @@ def init(
         raise _unwritable(output, error.strerror or str(error)) from None
     chosen = ", ".join(values.get("gpu_pci_addresses", ())) or "no card"
     click.echo(f"Wrote {click.format_filename(output)}, which passes {chosen} through.")
+    if secrets := secret_keys(values):
+        click.echo(f"Left out as secret: {', '.join(secrets)}. Set them in it from os.environ.")
     if problems := obstacles(state, values):
         click.echo("\nThe stages will stop at this:")
         click.secho("\n".join(map(str, problems)), fg="red")

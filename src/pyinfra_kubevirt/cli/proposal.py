@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from ipaddress import IPv4Network
 from typing import Any
 
+from pydantic import SecretStr
+
 from pyinfra_kubevirt.checks import host
 from pyinfra_kubevirt.checks.card_links import DRIVERS, FIRMWARE, GROUP, examine
 from pyinfra_kubevirt.findings import Finding
@@ -13,6 +15,7 @@ from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.settings import Settings
 
 _SECRET = re.compile("password|secret|token")
+_URL_CREDENTIALS = re.compile(r"://[^/\s]*@")
 _SPARE_RANGES = (
     "10.244.0.0/16",
     "10.96.0.0/12",
@@ -35,8 +38,8 @@ def possible_cards(state: HostState) -> list[Card]:
 
 
 def propose(state: HostState, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What was given, less its secrets, and then what the hardware suggests."""
-    values = {key: value for key, value in given.items() if not _SECRET.search(key)}
+    """What was given, and then what the hardware suggests."""
+    values = dict(given)
     settings = Settings.from_data(values)
     addresses = settings.gpu_pci_addresses or _spare(state, settings)
     if addresses:
@@ -60,6 +63,11 @@ def obstacles(state: HostState, values: Mapping[str, Any]) -> list[Finding]:
     return [finding for finding in findings if finding.is_error and finding.code not in passable]
 
 
+def secret_keys(values: Mapping[str, Any]) -> list[str]:
+    parsed = {**values, **Settings.from_data(values).model_dump()}
+    return [key for key in values if _SECRET.search(key) or _is_secret(parsed[key])]
+
+
 def inventory_text(name: str, state: HostState, values: Mapping[str, Any]) -> str:
     lines = ["# Every setting is described in docs/settings.md.", "#", "# GPUs in this host:"]
     for card in possible_cards(state):
@@ -68,9 +76,18 @@ def inventory_text(name: str, state: HostState, values: Mapping[str, Any]) -> st
     lines += ["", "hosts = [", "    (", f"        {name!r},", "        {"]
     examples = {"gpu_pci_addresses": [gpu.address for gpu in candidates(state)[:1]]} | _EXAMPLES
     unset = {key: value for key, value in examples.items() if key not in values}
-    entries = [*_entries(values, ""), *_entries(unset, "# ")]
+    secrets = secret_keys(values)
+    kept = {key: value for key, value in values.items() if key not in secrets}
+    entries = [*_entries(kept, ""), *_entries(unset, "# ")]
+    entries += [f"# {key!r} holds a secret, so it was left out." for key in secrets]
     lines += [f"            {entry}" for entry in entries]
     return "\n".join([*lines, "        },", "    ),", "]", ""])
+
+
+def _is_secret(value: object) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_is_secret, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, SecretStr) or bool(_URL_CREDENTIALS.search(str(value)))
 
 
 def _entries(values: Mapping[str, Any], prefix: str) -> Iterator[str]:

@@ -22,6 +22,8 @@ class Card:
 
     gpu: PciDevice
     functions: tuple[PciDevice, ...]
+    is_guessed: bool = False
+    """The doctor picked it, because the settings choose no card."""
 
 
 @dataclass(frozen=True)

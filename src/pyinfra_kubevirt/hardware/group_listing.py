@@ -10,7 +10,7 @@ LIST_GROUPS = "find /sys/kernel/iommu_groups -type l"
 _NUMBER = r"([0-9]{1,9})"
 _LINK = re.compile(rf"(?:^|/){_NUMBER}/devices/({ADDRESS})\b")
 _HEADING = re.compile(rf"\W*(?:iommu[ _])?group:?\s*{_NUMBER}\b\W*")
-_PAIR = re.compile(rf"\W*{_NUMBER}:?\s+({ADDRESS})\b")
+_PAIR = re.compile(rf"^\W*{_NUMBER}:?\s+({ADDRESS})\b")
 # Some scripts put the id, or a mark for "can be reset", before the address.
 _MEMBER = re.compile(rf"\W*(?:(?:[0-9a-f]{{4}}:[0-9a-f]{{4}}|r|reset)\]\W*)*({ADDRESS})\b")
 
@@ -20,8 +20,8 @@ def members_by_group(lines: Iterable[str]) -> dict[int, list[str]]:
     current = None
     for raw in lines:
         line = raw.strip().lower()
-        if match := _LINK.search(line) or _PAIR.match(line):
-            group_of[full_address(match[2])] = int(match[1])
+        if pairs := _LINK.findall(line) or _PAIR.findall(line):
+            group_of |= {full_address(address): int(group) for group, address in pairs}
             continue
         if heading := _HEADING.match(line):
             current, line = int(heading[1]), line[heading.end() :]

@@ -12,7 +12,7 @@ from pyinfra_kubevirt.hardware.lspci import Entry, entries
 from pyinfra_kubevirt.hardware.pci import PciDevice
 from pyinfra_kubevirt.hardware.state import HostState
 
-_RUN_LSPCI = "On the host, run: lspci -Dnnk > lspci.txt"
+RUN_LSPCI = "On the host, run: lspci -Dnnk > lspci.txt"
 _INVISIBLE = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*\x07?|\x1b\(B"
     r"|[\x00-\x08\x0e-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060\ufeff]"
@@ -23,17 +23,31 @@ _NO_GROUPS = re.compile(
     r"|iommu_groups|group [*.]|^lspci: ",
     re.IGNORECASE,
 )
+# There is a group after all, or the command never got to look.
+_NOT_EMPTY = re.compile(r"iommu_groups/\d|not found|permission denied", re.IGNORECASE)
+_SHORT_COMMAND = re.compile(r"[$#%>] (sudo )?lspci(?= |$)(?![^|]* -\w*[kv])")
 
 
 def lines_of(data: bytes) -> list[str]:
-    text = unicodedata.normalize("NFKC", data.decode(json.detect_encoding(data), errors="replace"))
+    text = unicodedata.normalize("NFKC", _decoded(data))
     return [" ".join(line.split()) for line in _INVISIBLE.sub("", text).splitlines() if line]
+
+
+def _decoded(data: bytes) -> str:
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        # Windows editors save in cp1252, where a no-break space is one byte.
+        return data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
 
 
 def read_listings(
     lspci: bytes, groups: bytes | None = None, cmdline: bytes | None = None
 ) -> HostState:
-    devices = _with_virtual_functions(_devices(lines_of(lspci)))
+    lines = lines_of(lspci)
+    found = list(entries(lines))
+    devices = _with_virtual_functions(_devices(found))
     members = {} if groups is None else _groups(lines_of(groups))
     if groups is not None:
         group_of = {address: group for group, found in members.items() for address in found}
@@ -47,16 +61,16 @@ def read_listings(
             for group, found in members.items()
             if (unlisted := tuple(address for address in found if address not in devices))
         },
+        drivers_unseen=_drivers_unseen(found, any(map(_SHORT_COMMAND.search, lines))),
         cmdline=tuple(" ".join(lines_of(cmdline or b"")).split()),
     )
 
 
-def _devices(lines: list[str]) -> dict[str, PciDevice]:
-    found = list(entries(lines))
+def _devices(found: list[Entry]) -> dict[str, PciDevice]:
     if not found:
-        raise Refusal.of("listing-unreadable", "the lspci listing names no PCI device", _RUN_LSPCI)
+        raise Refusal.of("listing-unreadable", "the lspci listing names no PCI device", RUN_LSPCI)
     # Someone may paste a short listing and then a fuller one: the fuller entry comes last.
-    found.sort(key=lambda entry: entry.tells_drivers)
+    found = sorted(found, key=lambda entry: entry.tells_drivers)
     devices: dict[str, PciDevice] = {}
     told = set()
     for entry in found:
@@ -67,15 +81,26 @@ def _devices(lines: list[str]) -> dict[str, PciDevice]:
                     "listing-unreadable",
                     f"the lspci listing says two things about {entry.address}: lines were lost "
                     "or joined, or it holds two listings",
-                    _RUN_LSPCI,
+                    RUN_LSPCI,
                 )
             devices[entry.address] = device
             if entry.tells_drivers:
                 told.add(entry.address)
     if lacks := _lacks(found, devices):
         problem = f"the lspci listing cannot decide: {' and '.join(lacks)}"
-        raise Refusal.of("listing-incomplete", problem, _RUN_LSPCI)
+        raise Refusal.of("listing-incomplete", problem, RUN_LSPCI)
     return dict(sorted(devices.items()))
+
+
+def _drivers_unseen(found: list[Entry], has_short_command: bool) -> frozenset[str]:
+    """Devices whose lack of a driver line says nothing: grep cut it, or -k never covered them."""
+    whole = [entry for entry in found if entry.tells_drivers or not entry.is_cut]
+    bare = Counter(entry.address for entry in whole if entry.is_bare)
+    detailed = {entry.address for entry in whole if not entry.is_bare}
+    # Each run without -k repeats a device of the fuller run as a bare heading.
+    short_runs = max([int(has_short_command), *(bare[address] for address in detailed)])
+    driverless = {address for address, count in bare.items() if count > short_runs}
+    return frozenset({entry.address for entry in found} - detailed - driverless)
 
 
 def _disagree(earlier: PciDevice | None, later: PciDevice) -> bool:
@@ -99,7 +124,7 @@ def _lacks(found: list[Entry], devices: dict[str, PciDevice]) -> list[str]:
 
 def _groups(lines: list[str]) -> dict[int, list[str]]:
     members = members_by_group(lines)
-    if not members and not all(_NO_GROUPS.search(line) for line in lines):
+    if not members and any(_NOT_EMPTY.search(x) or not _NO_GROUPS.search(x) for x in lines):
         raise Refusal.of(
             "listing-unreadable",
             "the group listing is not empty, yet names no IOMMU group with a device",

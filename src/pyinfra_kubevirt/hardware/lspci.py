@@ -17,6 +17,7 @@ _LATE_HEADING = re.compile(
 _CLASS = re.compile(r"(?:^|\[|^Class )([0-9a-f]{4})\]?: ", re.IGNORECASE)
 _ID = re.compile(r"[\[ ]([0-9a-f]{4}:[0-9a-f]{4})(?![0-9a-f])", re.IGNORECASE)
 _UNPLACED = re.compile(r"(?:Region (\d): )?Memory at <(?:unassigned|ignored)>")
+_VERBOSE = re.compile(r"\b(?:Subsystem|DeviceName|Flags|Control): ")
 _DRIVER, _MODULES, _GROUP = "kernel driver in use", "kernel modules", "iommu group"
 _DETAIL = re.compile(rf"({_DRIVER}|{_MODULES}|{_GROUP}): *(\w[\w, -]*)", re.IGNORECASE | re.ASCII)
 
@@ -32,16 +33,25 @@ class Entry:
     bars_seen: int = 0
     is_silent: bool = False
     is_garbled: bool = False
+    is_verbose: bool = False
+    is_cut: bool = False
 
     @property
     def tells_drivers(self) -> bool:
         return _DRIVER in self.details or _MODULES in self.details
+
+    @property
+    def is_bare(self) -> bool:
+        """A heading alone: -k was left out, or there was nothing for it to say."""
+        return not (self.is_verbose or self.tells_drivers)
 
     def read(self, line: str) -> None:
         if detail := _DETAIL.search(line):
             key, value = detail[1].lower(), detail[2].strip()
             if self.details.setdefault(key, value) != value:
                 self.is_garbled = True
+        elif _VERBOSE.search(line):
+            self.is_verbose = True
         elif line.startswith("!!! Unknown header type 7f"):
             self.is_silent = True
         elif line.startswith("Capabilities"):
@@ -74,7 +84,7 @@ class Entry:
 
 
 def entries(lines: Iterable[str]) -> Iterator[Entry]:
-    entry = None
+    entry, is_grepped = None, False
     for raw in lines:
         line = raw.strip()
         if heading := _HEADING.match(line) or _LATE_HEADING.search(line):
@@ -87,11 +97,14 @@ def entries(lines: Iterable[str]) -> Iterator[Entry]:
                 entry.details[_GROUP] = heading[1]
         elif entry and line == "--":
             # grep left lines out here, so what follows may belong to another device.
+            entry.is_cut = is_grepped = True
             yield entry
             entry = None
         elif entry and line:
             entry.read(line)
     if entry:
+        # grep marks no cut at its end.
+        entry.is_cut = is_grepped
         yield entry
 
 

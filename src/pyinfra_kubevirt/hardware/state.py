@@ -42,7 +42,7 @@ class Address:
 
 @dataclass(frozen=True)
 class BootFile:
-    """A file that is read at boot and may steer a driver, without its comments."""
+    """A file that may steer a driver at boot, without its comments."""
 
     path: str
     lines: tuple[str, ...]
@@ -77,6 +77,7 @@ class Node:
 class HostState:
     """None means that it was not seen. Mappings are keyed by PCI address unless named."""
 
+    inventory_name: str = ""
     hostname: str = ""
     boot_id: str = ""
     machine: str = ""
@@ -106,12 +107,16 @@ class HostState:
     groups_seen: bool = True
     # Members that a group listing names and the device listing leaves out, by group.
     unlisted_members: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    # Devices that a listing names without the lines that would show their driver.
+    drivers_unseen: frozenset[str] = frozenset()
     direct_mapped_groups: frozenset[int] = frozenset()
     framebuffers: Mapping[str, range] = field(default_factory=dict)
     holders: Mapping[str, tuple[Holder, ...]] = field(default_factory=dict)
     uses: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     root_is_encrypted: bool = False
     boot_files: tuple[BootFile, ...] = ()
+    # The names of enabled units, and the paths of scripts that the boot runs.
+    started: frozenset[str] = frozenset()
     recorded: Mapping[str, Recorded] = field(default_factory=dict)
 
     routes: tuple[Route, ...] = ()
