@@ -114,7 +114,7 @@ def _attempt(session: Session, command: str, doing: str) -> Result:
     deadline = time.monotonic() + session.settings.wait_timeout
     session.progress(doing)
     while True:
-        exports = proxy.exports(session.settings)
+        exports = proxy.apt_exports(session.settings, packages.repository_url(session.settings))
         script = exports + _QUIET + _files.logged(command)
         result = session.shell.attempt(script, secret="@" in exports)
         if result.ok or not (holder := packages.lock_holder(result.stderr)):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from shlex import quote
+from urllib.parse import urlsplit
 
 from pyinfra_kubevirt.settings import Settings
 
@@ -29,8 +30,22 @@ def environment(settings: Settings) -> dict[str, str]:
 
 
 def exports(settings: Settings) -> str:
-    """The start of a script that runs apt or curl. It may hold the proxy's password."""
-    return "".join(f"export {key}={quote(value)}\n" for key, value in environment(settings).items())
+    """The start of a script that runs curl. It may hold the proxy's password."""
+    return _exported(environment(settings))
+
+
+def apt_exports(settings: Settings, repository: str) -> str:
+    """apt reads no_proxy as plain endings of names: it knows neither `*` nor ranges."""
+    if not (variables := environment(settings)) or "*" in settings.no_proxy:
+        return ""
+    endings = [entry.lstrip("*") for entry in variables["no_proxy"].split(",")]
+    if (host := urlsplit(repository).hostname) and is_excepted(host, settings.no_proxy):
+        endings.append(host)
+    return _exported(variables | {"no_proxy": ",".join(dict.fromkeys(endings))})
+
+
+def _exported(variables: dict[str, str]) -> str:
+    return "".join(f"export {key}={quote(value)}\n" for key, value in variables.items())
 
 
 def is_excepted(host: str, no_proxy: Sequence[str]) -> bool:
