@@ -33,18 +33,20 @@ def have_a_card(session: Session) -> None:
 
 
 @contextmanager
-def turn_to_reboot(session: Session, guests: list[str], has_cluster: bool) -> Iterator[None]:
-    """Hosts with guests go one by one, and so does the control plane, which they all need."""
+def turn_to_reboot(session: Session, guests: list[str], has_cluster: bool) -> Iterator[bool]:
+    """Hosts with guests go one by one, and so does the control plane, which they all need.
+
+    Gives whether this host is one of those.
+    """
     if len(session.roster.hosts) == 1 or not (guests or (has_cluster and not session.is_worker)):
-        yield
+        yield False
         return
     session.progress("waiting for another host to finish its reboot")
     with session.roster.rebooting:
-        yield
-        _wait_until_back(session, guests)
+        yield True
 
 
-def _wait_until_back(session: Session, guests: list[str]) -> None:
+def wait_until_back(session: Session, guests: list[str]) -> None:
     """Before the next host goes down. It goes ahead in the end, whatever became of this one."""
     node = Ref("v1", "Node", session.node_name)
 

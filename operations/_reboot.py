@@ -15,7 +15,7 @@ from pyinfra_kubevirt.hostplan.join import has_joined
 from pyinfra_kubevirt.hostplan.kubeadm import Progress
 from pyinfra_kubevirt.kube.errors import UNREACHABLE, ApiError
 from pyinfra_kubevirt.operations import _boot, _files
-from pyinfra_kubevirt.operations._members import turn_to_reboot
+from pyinfra_kubevirt.operations._members import turn_to_reboot, wait_until_back
 from pyinfra_kubevirt.operations._node import node_state
 from pyinfra_kubevirt.operations._power import resume_guests, running_guests, shut_down_for_reboot
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
@@ -55,27 +55,43 @@ def if_owed(session: Session) -> Steps:
         with _files.recording(session) as record:
             record.prepared_in_boot = boot_id
         if hindrances:
-            pending = Finding(
-                "reboot-pending",
-                f"the next boot is prepared, and the host needs it because {because}",
-                "Run `sudo reboot` on the host, then run this again.",
-            )
-            raise Refusal(pending, *hindrances)
+            raise _pending(because, hindrances)
     session.plan("reboot-pending", *MENDED_BY_HOST_STAGE)
     if hindrances:
         yield Change(f"stop here until you reboot the host, because {because}")
         return
     first = f"shut down {', '.join(guests)} and " if guests else ""
     yield Change(f"{first}reboot, because {because}")
-    with turn_to_reboot(session, guests, _has_cluster(session)):
-        if guests:
-            shut_down_for_reboot(session)
-        _reboot(session, boot_id)
+    _reboot_in_turn(session, guests, because, boot_id)
     if remaining := reasons(session):
         raise _did_not_help(session, " and ".join(remaining))
     if session.settings.allow_guest_shutdown and _has_cluster(session):
         # An earlier run may have died between stopping a guest and asking for its start.
         yield from resume_guests(session)
+
+
+def _reboot_in_turn(session: Session, guests: list[str], because: str, boot_id: str) -> None:
+    with turn_to_reboot(session, guests, _has_cluster(session)) as is_in_line:
+        if is_in_line:
+            # The wait can be long, and a guest may have started here meanwhile.
+            session.forget()
+            guests = _guests(session)
+            if hindrances := _hindrances(session, guests):
+                raise _pending(because, hindrances)
+        if guests:
+            shut_down_for_reboot(session)
+        _reboot(session, boot_id)
+        if is_in_line:
+            wait_until_back(session, guests)
+
+
+def _pending(because: str, hindrances: list[Finding]) -> Refusal:
+    pending = Finding(
+        "reboot-pending",
+        f"the next boot is prepared, and the host needs it because {because}",
+        "Run `sudo reboot` on the host, then run this again.",
+    )
+    return Refusal(pending, *hindrances)
 
 
 def _hindrances(session: Session, guests: list[str]) -> list[Finding]:

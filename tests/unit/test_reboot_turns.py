@@ -1,0 +1,69 @@
+"""Hosts that reboot in one run. Only the order is real: each step is a note in a list."""
+
+from types import SimpleNamespace
+
+import gevent
+import pytest
+from gevent.lock import RLock
+
+from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.operations import _reboot
+
+
+@pytest.fixture
+def events(monkeypatch):
+    events = []
+
+    def noting(what):
+        def note(session, *_):
+            events.append(f"{session.name} {what}")
+            gevent.sleep(0.01)
+
+        return note
+
+    def hindrances(session, guests):
+        return [Finding("guests-running", "", "")] if guests and not session.may_stop else []
+
+    monkeypatch.setattr(_reboot, "shut_down_for_reboot", noting("stops"))
+    monkeypatch.setattr(_reboot, "_reboot", noting("boots"))
+    monkeypatch.setattr(_reboot, "wait_until_back", noting("is back"))
+    monkeypatch.setattr(_reboot, "_has_cluster", lambda _: True)
+    monkeypatch.setattr(_reboot, "_guests", lambda session: session.guests)
+    monkeypatch.setattr(_reboot, "_hindrances", hindrances)
+    return events
+
+
+def hosts(**guests):
+    roster = SimpleNamespace(hosts=list(guests), rebooting=RLock())
+    shared = {"roster": roster, "may_stop": True, "progress": str, "forget": str}
+    return [
+        SimpleNamespace(name=name, guests=its, is_worker=name != "plane", **shared)
+        for name, its in guests.items()
+    ]
+
+
+def reboot(session):
+    try:
+        _reboot._reboot_in_turn(session, session.guests, "of a card", "boot")
+    except Refusal as refusal:
+        return [finding.code for finding in refusal.findings]
+
+
+def test_hosts_with_guests_go_one_at_a_time_and_the_others_do_not_wait(events):
+    sessions = hosts(a=["vms/a"], b=["vms/b"], idle=[])
+    gevent.joinall([gevent.spawn(reboot, each) for each in sessions], raise_error=True)
+    assert events.pop(1) == "idle boots"
+    assert events == [f"{host} {what}" for host in "ab" for what in ("stops", "boots", "is back")]
+
+
+@pytest.mark.parametrize("may_stop", [True, False])
+def test_a_guest_that_starts_during_the_wait_does_not_lose_power(events, may_stop):
+    worker, plane = hosts(a=["vms/a"], plane=[])
+    runs = [gevent.spawn(reboot, each) for each in (worker, plane)]
+    gevent.sleep(0)
+    plane.guests, plane.may_stop = ["vms/late"], may_stop
+    gevent.joinall(runs, raise_error=True)
+    if may_stop:
+        assert events[3:] == ["plane stops", "plane boots", "plane is back"]
+    else:
+        assert (events[3:], runs[1].value) == ([], ["reboot-pending", "guests-running"])
