@@ -41,9 +41,12 @@ def attached(session: Session) -> Steps:
     disks, free = on_host(session), _attachable(session)
     left = [disk for disk in disks if disk not in free]
     if left:
-        problem = f"these kept disks are gone, or their names are in use:{listing(left)}"
+        problem = (
+            "these kept disks are gone, or their guest has another disk or TPM state by now:"
+            f"{listing(left)}"
+        )
         remedy = (
-            "To have one back, delete the guest and the claim that now have its name. "
+            "To have one back, delete that guest and the claims that it has now. "
             f"To forget one, take it out of {paths.KEPT_DISKS}."
         )
         session.judge([Finding("disk-left-detached", problem, remedy, Severity.WARNING)])
@@ -71,17 +74,15 @@ def deleted(session: Session) -> Steps:
 
 
 def _attachable(session: Session) -> list[Disk]:
-    """Of two with one name, the newer. A folder that someone has removed is no disk."""
-
-    def is_free(disk: Disk) -> bool:
-        if disk.folder and not session.shell.attempt(f"test -d {quote(disk.folder)}").ok:
-            return False
-        claim = (
-            None if session.is_planned("cluster-absent") else session.cluster.get(disk.claim_ref)
-        )
-        return claim is None or dig(claim, "spec", "volumeName") == disk.volume_name
-
-    return list({disk.claim_ref: disk for disk in on_host(session) if is_free(disk)}.values())
+    """A folder that someone has removed is no disk."""
+    disks = [
+        disk
+        for disk in on_host(session)
+        if not disk.folder or session.shell.attempt(f"test -d {quote(disk.folder)}").ok
+    ]
+    has_claims = disks and not session.is_planned("cluster-absent")
+    claims = session.cluster.list("v1", "PersistentVolumeClaim") if has_claims else []
+    return kept.attachable(disks, claims)
 
 
 def _attach(session: Session, disk: Disk) -> None:
@@ -89,9 +90,31 @@ def _attach(session: Session, disk: Disk) -> None:
     timeout = session.settings.wait_timeout
     data_volume = disk.data_volume(node)
     client.apply(namespace(disk.namespace))
+    _cut_old_ties(session, disk)
     # In this order, so that CDI finds the claim and makes none of its own.
     for wanted in filter(None, (disk.volume(node), disk.claim(), data_volume)):
         if client.get(Ref.of(wanted)) is None:
             client.apply(wanted)
         wait_ready(client, [Ref.of(wanted)], timeout=timeout)
     client.patch(disk.volume_ref, {"spec": {POLICY: disk.volume_spec[POLICY]}})
+
+
+def _cut_old_ties(session: Session, disk: Disk) -> None:
+    """A worker's reset that was cut short has left these objects in the cluster."""
+    client = session.cluster
+    claim, bound_to = (
+        client.get(disk.claim_ref),
+        dig(client.get(disk.volume_ref), "spec", "claimRef"),
+    )
+    is_for_it = bound_to and (bound_to["namespace"], bound_to["name"]) == (
+        disk.namespace,
+        disk.name,
+    )
+    if is_for_it and bound_to.get("uid") not in (None, dig(claim, "metadata", "uid")):
+        # A released volume waits for the very claim that was deleted.
+        client.patch(
+            disk.volume_ref, {"spec": {"claimRef": {"uid": None, "resourceVersion": None}}}
+        )
+    if disk.state_of and dig(claim, "metadata", "ownerReferences"):
+        # Its owner may be a guest whose deletion is still to finish.
+        client.patch(disk.claim_ref, {"metadata": {"ownerReferences": None}})

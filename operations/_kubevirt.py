@@ -62,6 +62,7 @@ def configure(
     *,
     version: str | None = None,
     overlaps: bool = False,
+    waits: bool = True,
     mends: tuple[str, ...] = (),
 ) -> Steps:
     """Bring the CR in line with the settings and `devices`, and wait until that is rolled out."""
@@ -96,7 +97,7 @@ def configure(
                 live = next(iter(_resources(session)), None)
     elif live is not None and status_of(live).is_ready and version in (None, _version(live)):
         return
-    if not session.previewing:
+    if waits and not session.previewing:
         wait = partial(_wait_rolled_out, session, Ref.of(difference.wanted), version)
         if overlaps:
             session.in_due_course(wait)

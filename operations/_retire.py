@@ -1,6 +1,7 @@
 """The first half of a reset: guests, KubeVirt and the cluster."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from pyinfra_kubevirt import proofs
@@ -10,6 +11,8 @@ from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.hostplan import kubeadm
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.wait import wait_gone
+from pyinfra_kubevirt.manifests.common import is_ours
+from pyinfra_kubevirt.manifests.guest import API
 from pyinfra_kubevirt.objects import Ref
 from pyinfra_kubevirt.operations import _files, _kept, _power
 from pyinfra_kubevirt.operations._cluster import KUBEVIRT
@@ -18,7 +21,7 @@ from pyinfra_kubevirt.operations._node import node_state
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
 from pyinfra_kubevirt.templates import render
 
-_UNINSTALL_SECONDS = 300
+_DELETE_SECONDS = 300
 
 
 @check
@@ -55,14 +58,11 @@ def guests_off(session: Session) -> Steps:
     if not has_our_cluster(session):
         return
     if (client := api_if_up(session)) is None:
-        if count := session.fact(BootSetup).qemu_processes:
-            problem = f"{count} guests run, and the cluster that could shut them down is away"
-            session.judge([Finding("guests-running", problem, "Shut them down from within.")])
+        _require_no_qemu(session)
         return
     if not (instances := _power.instances_here(session)):
         return
     yield Change(f"shut down {', '.join(map(full_name, instances))}")
-    client.patch(Ref("v1", "Node", session.node_name), {"spec": {"unschedulable": True}})
 
     def shut_down(instance: Ref) -> tuple[Finding, ...]:
         if client.get(vm := replace(instance, kind="VirtualMachine")):
@@ -71,8 +71,10 @@ def guests_off(session: Session) -> Steps:
         wait_gone(client, [instance], timeout=session.settings.wait_timeout)
         return ()
 
-    ends = concurrently(shut_down, map(Ref.of, instances))
-    session.judge(replace(each, severity=Severity.WARNING) for end in ends for each in end)
+    with unless_broken(session, "stopping the guests"):
+        client.patch(Ref("v1", "Node", session.node_name), {"spec": {"unschedulable": True}})
+        ends = concurrently(shut_down, map(Ref.of, instances))
+        session.judge(replace(each, severity=Severity.WARNING) for end in ends for each in end)
 
 
 @step
@@ -80,7 +82,8 @@ def cards_withdrawn(session: Session) -> Steps:
     """A worker's entries in the KubeVirt CR. Those that another node has too stay."""
     client = api_if_up(session) if session.is_worker and has_our_cluster(session) else None
     if client and client.list(KUBEVIRT.api_version, KUBEVIRT.kind):
-        yield from configure(session, {session.node_name: []})
+        with unless_broken(session, "withdrawing the cards"):
+            yield from configure(session, {session.node_name: []}, waits=False)
 
 
 @step
@@ -95,8 +98,9 @@ def worker_left(session: Session) -> Steps:
                 [Finding("node-remains", problem, f"kubectl delete node {node}", Severity.WARNING)]
             )
         else:
-            client.delete(proofs.record_ref(node))
-            client.delete(Ref("v1", "Node", node))
+            with unless_broken(session, f"deleting node {node}"):
+                client.delete(Ref("v1", "Node", node))
+                client.delete(proofs.record_ref(node))
         _forget_cluster(session)
 
 
@@ -105,13 +109,17 @@ def kubevirt_removed(session: Session) -> Steps:
     """Its operator takes away what it has put on the node. The operator goes with the cluster."""
     if session.is_worker or not has_our_cluster(session) or (client := api_if_up(session)) is None:
         return
-    if resources := list(map(Ref.of, client.list(KUBEVIRT.api_version, KUBEVIRT.kind))):
-        yield Change("uninstall KubeVirt")
-        _require_no_other_nodes(session, going=())
-        try:
-            delete_all(session, resources, min(session.settings.wait_timeout, _UNINSTALL_SECONDS))
-        except Refusal as refusal:
-            session.log(f"KubeVirt goes with the cluster: {refusal.findings[0].problem}")
+    if not (resources := list(map(Ref.of, client.list(KUBEVIRT.api_version, KUBEVIRT.kind)))):
+        return
+    # Uninstalling deletes every guest, and with it the claims that it owns.
+    machines = client.list(API, "VirtualMachine")
+    if left := [vm for vm in machines if not (session.previewing and is_ours(vm))]:
+        session.log(f"KubeVirt goes with the cluster: it has {', '.join(map(full_name, left))}")
+        return
+    yield Change("uninstall KubeVirt")
+    _require_no_other_nodes(session, going=())
+    with unless_broken(session, "uninstalling KubeVirt"):
+        delete_all(session, resources)
 
 
 @step
@@ -127,7 +135,7 @@ def cluster_removed(session: Session) -> Steps:
 
 def has_our_cluster(session: Session) -> bool:
     entry = _files.read_record(session).cluster
-    return entry is not None and entry.origin != "found"
+    return entry is not None and entry.is_ours(node_state(session).cluster.authorities)
 
 
 def api_if_up(session: Session) -> Client | None:
@@ -139,10 +147,42 @@ def api_if_up(session: Session) -> Client | None:
     return session.cluster if answers else None
 
 
-def delete_all(session: Session, refs: list[Ref], timeout: float | None = None) -> None:
+def delete_all(session: Session, refs: list[Ref]) -> None:
     for ref in refs:
         session.cluster.delete(ref)
-    wait_gone(session.cluster, refs, timeout=timeout or session.settings.wait_timeout)
+    wait_gone(session.cluster, refs, timeout=min(session.settings.wait_timeout, _DELETE_SECONDS))
+
+
+@contextmanager
+def unless_broken(session: Session, doing: str) -> Iterator[None]:
+    """For work that no disk depends on. If no guest runs, the reset can do without it."""
+    try:
+        yield
+    except Refusal as refusal:
+        try:
+            _require_no_qemu(session)
+        except Refusal as running:
+            raise Refusal(*refusal.findings, *running.findings) from None
+        skipped = Finding(
+            "reset-step-skipped",
+            f"{doing} failed, and the reset goes on: {refusal.findings[0].problem}",
+            "If the cluster stays, mend it and delete what is left of this node with kubectl.",
+            Severity.WARNING,
+        )
+        session.judge([skipped])
+
+
+def _require_no_qemu(session: Session) -> None:
+    """The host knows better than a broken cluster whether a guest runs."""
+    session.forget(BootSetup)
+    if count := session.fact(BootSetup).qemu_processes:
+        running = Finding(
+            "guests-running",
+            f"{count} guests still run under QEMU, and a reset would cut their power",
+            "Shut them down from within. If they are not this cluster's, add guests-running to "
+            "waived_findings.",
+        )
+        session.judge([running])
 
 
 def _all(session: Session) -> Iterator[Session]:
@@ -153,23 +193,38 @@ def _require_no_other_nodes(session: Session, going: tuple[str, ...]) -> None:
     """Their disks would be left with no record. With the cluster away, the inventory tells."""
     if session.is_worker:
         return
-    workers = [peer for peer in session.peers if peer.is_worker]
     if client := api_if_up(session):
-        leaving = {peer.node_name for peer in [session, *workers] if peer.host.name in going}
+        leaving = {peer.node_name for peer in session.peers if peer.host.name in going}
         nodes = (Ref.of(node).name for node in client.list("v1", "Node"))
-        others = [name for name in nodes if name not in {session.node_name, *leaving}]
-    else:
-        members = (peer for peer in workers if peer.host.name not in going)
-        others = [peer.host.name for peer in members if has_our_cluster(peer)]
-    if others:
-        raise Refusal.of(
-            "workers-remain",
-            f"the control plane goes last, and the cluster still has {', '.join(others)}",
-            "Name them in confirm_reset too. If one is gone for good: kubectl delete node NAME",
+        if others := [name for name in nodes if name not in {session.node_name, *leaving}]:
+            raise Refusal(_remaining(others, "If one is gone for good: kubectl delete node NAME"))
+        return
+
+    def remains(worker: Session) -> bool:
+        with suppress(Refusal):
+            if worker in session.peers:
+                return worker.host.name not in going and has_our_cluster(worker)
+        return True
+
+    workers = (peer for peer in map(Session.of, session.roster.hosts) if peer.is_worker)
+    if others := [worker.host.name for worker in workers if remains(worker)]:
+        otherwise = (
+            "A host that this run does not reach counts as a node. If it is none, add "
+            "workers-remain to waived_findings."
         )
+        session.judge([_remaining(others, otherwise)])
+
+
+def _remaining(nodes: list[str], otherwise: str) -> Finding:
+    return Finding(
+        "workers-remain",
+        f"the control plane goes last, and the cluster still has {', '.join(nodes)}",
+        f"Name them in confirm_reset too. {otherwise}",
+    )
 
 
 def _kubeadm_reset(session: Session) -> None:
+    _require_no_qemu(session)
     session.progress("kubeadm removes the node's pods and files")
     reset = f"kubeadm reset --force --cri-socket {kubeadm.CRI_SOCKET}"
     session.shell.run(_files.logged(reset), doing="`kubeadm reset`")

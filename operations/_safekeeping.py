@@ -1,17 +1,24 @@
 """Before a reset: frees a node's disks from its cluster, so that they outlive it."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
-from pyinfra_kubevirt.cluster_state import full_name, volume_node
+from pyinfra_kubevirt.cluster_state import full_name
 from pyinfra_kubevirt.facts.images import VolumeFolders
+from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hostplan import kept, paths
-from pyinfra_kubevirt.hostplan.kept import POLICY, STATE_OF, Disk
+from pyinfra_kubevirt.hostplan.belongings import Belongings
+from pyinfra_kubevirt.hostplan.kept import POLICY, Disk
 from pyinfra_kubevirt.manifests import volumes
-from pyinfra_kubevirt.manifests.common import is_ours
-from pyinfra_kubevirt.manifests.guest import API, volumes_of
-from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.manifests.guest import API
+from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.operations import _kept
-from pyinfra_kubevirt.operations._retire import api_if_up, delete_all, has_our_cluster
+from pyinfra_kubevirt.operations._node import node_state
+from pyinfra_kubevirt.operations._retire import (
+    api_if_up,
+    delete_all,
+    has_our_cluster,
+    unless_broken,
+)
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 
 
@@ -20,41 +27,59 @@ def disks_secured(session: Session) -> Steps:
     """One step, so that no guest is ever deleted before its volumes are safe from that."""
     if not has_our_cluster(session):
         return
-    earlier, node = _kept.on_host(session), session.node_name
+    earlier = _kept.on_host(session)
     if (client := api_if_up(session)) is None:
-        folders = session.fact(VolumeFolders, paths.LOCAL_PATH)
-        if new := _not_among(earlier, list(kept.in_folders(folders, session.settings, node))):
-            yield Change(f"{_fate(session)}, found with the cluster away:{_kept.listing(new)}")
-            _kept.save(session, [*earlier, *new])
+        yield from _by_folder(session, earlier)
         return
-    every = client.list("v1", "PersistentVolume")
-    ours = _our_volumes(session)
-    machines = [vm for vm in client.list(API, "VirtualMachine") if _uses_one_of(ours, vm)]
-    disks = list(_our_disks(session, every, ours, machines))
-    names = {disk.volume_name for disk in [*earlier, *disks]}
-    theirs = [pv for pv in every if Ref.of(pv).name not in names and _is_on(session, pv)]
+    found = _belongings(session)
+    machines, half_made = found.our_machines, found.half_made
+    disks = [*earlier, *kept.unrecorded(earlier, found.disks)]
+    names = {disk.volume_name for disk in disks}
+    theirs = [pv for pv in found.at_stake if Ref.of(pv).name not in names]
     exposed = [pv for pv in theirs if pv["spec"][POLICY] != "Retain"]
-    released = [pv for pv in every if Ref.of(pv).name in names]
-    if not (machines or released or exposed):
+    released = [pv for pv in found.volumes if Ref.of(pv).name in names]
+    if not (machines or released or exposed or half_made):
         return
     others = (f"{Ref.of(pv).name}: {kept.whereabouts(pv['spec'])}" for pv in theirs)
     parts = {
         f"delete these guests:{_kept.listing(map(full_name, machines))}": machines,
-        f"{_fate(session)}:{_kept.listing(disks)}": disks or released,
+        f"{_fate(session)}:{_kept.listing(found.disks)}": found.disks or released,
+        f"delete these unfinished volumes:{_kept.listing(map(full_name, half_made))}": half_made,
         f"leave the data of these other volumes where it is:{_kept.listing(others)}": theirs,
     }
     yield Change("\nand ".join(text for text, subjects in parts.items() if subjects))
-    disks = [*earlier, *_not_among(earlier, disks)]
     _kept.save(session, disks)
     for volume in [*released, *exposed]:
         client.patch(Ref.of(volume), {"spec": {POLICY: "Retain"}})
-    delete_all(session, list(map(Ref.of, machines)))
     in_cluster = {Ref.of(pv).name for pv in released}
-    for disk in (each for each in disks if each.volume_name in in_cluster):
-        # A later guest may have taken the name, for a volume of its own.
-        if dig(client.get(disk.claim_ref), "spec", "volumeName") == disk.volume_name:
-            delete_all(session, [volumes.volume_ref(disk.namespace, disk.name), disk.claim_ref])
-        delete_all(session, [disk.volume_ref])
+    with unless_broken(session, "deleting the guests and their claims"):
+        delete_all(session, list(map(Ref.of, machines)))
+        for ref in map(Ref.of, half_made):
+            delete_all(session, [ref, replace(ref, api_version="v1", kind="PersistentVolumeClaim")])
+        for disk in (each for each in disks if each.volume_name in in_cluster):
+            # A later guest may have taken the name, for a volume of its own.
+            if dig(client.get(disk.claim_ref), "spec", "volumeName") == disk.volume_name:
+                delete_all(session, [volumes.volume_ref(disk.namespace, disk.name), disk.claim_ref])
+            delete_all(session, [disk.volume_ref])
+
+
+def _by_folder(session: Session, earlier: list[Disk]) -> Steps:
+    if not node_state(session).cluster.present:
+        # An interrupted reset has recorded all that was whole. A guess would displace that.
+        return
+    folders = session.fact(VolumeFolders, paths.LOCAL_PATH)
+    seen = list(kept.in_folders(folders, session.settings, session.node_name))
+    if new := kept.unrecorded(earlier, seen):
+        unverified = Finding(
+            "disks-unverified",
+            "the cluster is away, so disks are known only by their folders; one may be half-made",
+            f"If a guest does not boot from one later, import it again. {paths.KEPT_DISKS} "
+            "lists them.",
+            Severity.WARNING,
+        )
+        session.judge([unverified])
+        yield Change(f"{_fate(session)}, found with the cluster away:{_kept.listing(new)}")
+        _kept.save(session, [*earlier, *new])
 
 
 def _fate(session: Session) -> str:
@@ -62,44 +87,14 @@ def _fate(session: Session) -> str:
     return "DELETE these disks at the end" if is_asked else "keep these disks"
 
 
-def _not_among(earlier: list[Disk], disks: list[Disk]) -> list[Disk]:
-    known = {disk.volume_name for disk in earlier}
-    return [disk for disk in disks if disk.volume_name not in known]
-
-
-def _our_volumes(session: Session) -> dict[str, Object]:
-    """This node's DataVolumes. The control plane answers for those of nodes that are gone."""
-    client, node = session.cluster, session.node_name
-    nodes = {Ref.of(each).name for each in client.list("v1", "Node")}
-    return {
-        full_name(each): each
-        for each in client.list(volumes.API, "DataVolume")
-        if is_ours(each)
-        if volume_node(each) == node or not (session.is_worker or volume_node(each) in nodes)
-    }
-
-
-def _uses_one_of(ours: dict[str, Object], vm: Object) -> bool:
-    names = {f"{Ref.of(vm).namespace}/{name}" for name in volumes_of(vm)}
-    return is_ours(vm) and bool(names & ours.keys())
-
-
-def _our_disks(
-    session: Session, every: list[Object], ours: dict[str, Object], machines: list[Object]
-) -> Iterator[Disk]:
-    guests = set(map(full_name, machines))
-    by_name = {Ref.of(volume).name: volume for volume in every}
-    for claim in session.cluster.list("v1", "PersistentVolumeClaim"):
-        data_volume = ours.get(full_name(claim))
-        guest = f"{Ref.of(claim).namespace}/{dig(claim, 'metadata', 'labels', STATE_OF)}"
-        volume = by_name.get(dig(claim, "spec", "volumeName"))
-        # Half an import must not come back as a whole one.
-        if volume and (volumes.is_complete(data_volume) or guest in guests):
-            yield Disk.of(volume, claim, data_volume, session.node_name)
-
-
-def _is_on(session: Session, volume: Object) -> bool:
-    terms = dig(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms", default=[])
-    rules = [rule for term in terms for group in term.values() for rule in group]
-    is_here = any(session.node_name in rule.get("values", ()) for rule in rules)
-    return is_here or not (rules or session.is_worker)
+def _belongings(session: Session) -> Belongings:
+    client = session.cluster
+    return Belongings(
+        node=session.node_name,
+        is_worker=session.is_worker,
+        nodes=client.list("v1", "Node"),
+        volumes=client.list("v1", "PersistentVolume"),
+        claims=client.list("v1", "PersistentVolumeClaim"),
+        data_volumes=client.list(volumes.API, "DataVolume"),
+        machines=client.list(API, "VirtualMachine"),
+    )

@@ -48,6 +48,9 @@ def init(session: Session) -> Steps:
         return
     yield from kubelet_runs(session, mends=("api-unreachable",))
     if _is_ours(session):
+        if _lacks_authorities(session):
+            yield Change(f"note the cluster's CA in {paths.RECORD}")
+            _note_authorities(session)
         _warn_of_unused_settings(session, config)
         yield from _add_missing_addons(session, documents["ClusterConfiguration"])
     else:
@@ -77,6 +80,21 @@ def _initialise(session: Session, config: File) -> Steps:
     skip = f" --skip-phases {quote(','.join(skipped))}" if skipped else ""
     _kubeadm(session, f"init --skip-token-print --skip-certificate-key-print{skip}")
     session.forget_cluster()
+    session.forget()
+    if _lacks_authorities(session):
+        _note_authorities(session)
+
+
+def _lacks_authorities(session: Session) -> bool:
+    entry = _files.read_record(session).cluster
+    return bool(entry and not entry.authorities and node_state(session).cluster.authorities)
+
+
+def _note_authorities(session: Session) -> None:
+    authorities = list(node_state(session).cluster.authorities)
+    with _files.recording(session) as record:
+        if record.cluster:
+            record.cluster.authorities = authorities
 
 
 def _add_missing_addons(session: Session, cluster_configuration: dict[str, object]) -> Steps:
@@ -110,7 +128,8 @@ def _warn_of_unused_settings(session: Session, config: File) -> None:
 
 def _is_ours(session: Session) -> bool:
     entry = _files.read_record(session).cluster
-    return entry is not None and entry.origin == "created"
+    on_host = node_state(session).cluster.authorities
+    return entry is not None and entry.origin == "created" and entry.is_ours(on_host)
 
 
 def _kubeadm(session: Session, arguments: str, remedy: str = "") -> None:

@@ -12,6 +12,8 @@ Objects = tuple[Object, ...]
 
 CREATED_BY = "kubevirt.io/created-by"
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
+STATE_OF = "persistent-state-for"
+"""The label by which KubeVirt finds a guest's TPM and EFI state."""
 
 
 def full_name(obj: Object) -> str:

@@ -36,7 +36,8 @@ def host_state(rig):
             if not name.startswith(("/opt/local-path", "/var/lib/apt", "/var/log"))
         },
         {path: entry["origin"] for path, entry in record["files"].items()},
-        [record[key] for key in ("functions", "packages", "enabled_before", "swap", "cluster")],
+        [record[key] for key in ("functions", "packages", "enabled_before", "swap")],
+        record["cluster"] and (record["cluster"]["origin"], len(record["cluster"]["authorities"])),
         (host.bound_by(), host.reboots),
     )
 
@@ -78,5 +79,6 @@ def test_reset(rigs):
     assert len(killed(troubled, RESET, confirm_reset="gpu1")) >= 7
     assert host_state(troubled) == host_state(calm)
     assert disk.read_bytes() == content
+    assert calm.api.list("KubeVirt") == []
     kept = json.loads(troubled.hosts[0].path(paths.KEPT_DISKS).read_text())["disks"]
     assert sorted(each["name"][:7] for each in kept) == ["golden-", "persist", "windows"]

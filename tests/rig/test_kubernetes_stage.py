@@ -62,7 +62,7 @@ def test_preview_install_and_quiet_rerun(rig, host, repository):
     assert host.path(KUBECONFIG).stat().st_mode & 0o777 == 0o600
 
     record = json.loads(host.path(paths.RECORD).read_text())
-    assert record["cluster"] == {"origin": "created"}
+    assert (record["cluster"]["origin"], len(record["cluster"]["authorities"])) == ("created", 1)
     assert record["packages"]["containerd"] == {"version_before": None, "held_before": False}
     assert record["swap"]["fstab_lines"] == ["/swap.img none swap sw 0 0"]
     assert host.path(record["files"][paths.FSTAB]["original"]).read_text() == fstab
@@ -108,7 +108,7 @@ def test_a_failed_init_is_resumed_and_its_token_never_shown(rig, host):
     assert "could not create ***" in output and TOKEN not in output
     host.path("/run/rig/failing-init").unlink()
     assert "finish the `kubeadm init`" in succeeded(rig.pyinfra(STAGE, kubeadm_skip_phases=None))
-    assert json.loads(host.path(paths.RECORD).read_text())["cluster"] == {"origin": "created"}
+    assert json.loads(host.path(paths.RECORD).read_text())["cluster"]["origin"] == "created"
     # This cluster never has the add-ons, as after a kill in init's last phase.
     succeeded(rig.pyinfra(STAGE, kubeadm_skip_phases="addon/coredns"))
     assert host.calls("kubeadm")[-1].startswith("kubeadm init phase addon kube-proxy")

@@ -1,11 +1,18 @@
 """Site on a control plane and two workers, from bare hosts to a reset. The tests run in order."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 
 from lab.rig import Card, make_qcow2
-from pyinfra_kubevirt.hostplan import paths
+from lab.standin.pki import Authority
+from pyinfra_kubevirt.cluster_state import SELECTED_NODE
+from pyinfra_kubevirt.hostplan import kept, paths
+from pyinfra_kubevirt.hostplan.files import File
+from pyinfra_kubevirt.hostplan.kubeadm import ADMIN_CONF, CA, KUBELET_CONF
+from pyinfra_kubevirt.manifests.common import MANAGED
+from pyinfra_kubevirt.manifests.volumes import volume_ref
 from tests.rig.apt_repository import bare_rig
 from tests.rig.expect import quiet, refused, succeeded
 
@@ -34,6 +41,19 @@ def lasting(host):
     ignored = ("/var/lib/dpkg", "/var/lib/apt", "/var/cache", "/var/log", "/etc/driverctl.d")
     named = {f"/{path.relative_to(host.root)}": data for path, (_, data) in host.contents().items()}
     return {path: data for path, data in named.items() if not path.startswith(ignored)}
+
+
+@contextmanager
+def replaced(host, path, text):
+    before = host.path(path).read_text()
+    if text is None:
+        host.path(path).unlink()
+    else:
+        host.write(path, text)
+    try:
+        yield
+    finally:
+        host.write(path, before)
 
 
 def nodes(rig):
@@ -120,6 +140,32 @@ def test_a_reset_that_is_not_right_changes_nothing(rig, named, code):
     assert rig.writes()[before:] == []
 
 
+def test_a_cluster_that_was_made_after_ours_is_not_reset(rig):
+    plane, left, _ = rig.hosts
+    theirs = Authority(rig.folder / "their-ca").certificate.read_text()
+    with replaced(plane, CA, theirs), replaced(left, CA, theirs):
+        result = rig.pyinfra(RESET, "--dry", confirm_reset=["plane", "left"])
+    assert refused(result, "cluster-not-ours").count("error [cluster-not-ours]") == 2
+
+
+def test_with_the_cluster_away_a_worker_that_is_left_out_still_counts(rig):
+    left_out = (RESET, "--dry", "--limit", "plane")
+    with replaced(rig.hosts[0], ADMIN_CONF, ""):
+        result = rig.pyinfra(*left_out, confirm_reset=list(HOSTS))
+        assert "left, right" in refused(result, "workers-remain")
+        succeeded(rig.pyinfra(*left_out, confirm_reset="plane", waived_findings="workers-remain"))
+
+
+def test_folders_stand_in_for_a_cluster_that_is_away_but_not_for_one_that_is_gone(rig):
+    plane, left, _ = rig.hosts
+    with replaced(plane, ADMIN_CONF, ""):
+        output = succeeded(rig.pyinfra(RESET, "--dry", confirm_reset="left"))
+        assert "[disks-unverified]" in output and state_folder(rig).name in output
+        with replaced(left, KUBELET_CONF, None):
+            output = succeeded(rig.pyinfra(RESET, "--dry", confirm_reset="left"))
+        assert "these disks" not in output
+
+
 def test_a_worker_leaves_and_comes_back_with_its_disk_and_its_tpm_state(rig):
     left, disk, state = rig.hosts[1], rig.volume("windows-disk", "vms"), state_folder(rig)
     with disk.open("r+b") as file:
@@ -138,15 +184,28 @@ def test_a_worker_leaves_and_comes_back_with_its_disk_and_its_tpm_state(rig):
         assert expected in preview
     assert (left.contents(), rig.writes()[writes:]) == (before, [])
 
+    storage = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    meta = {"labels": MANAGED, "annotations": {SELECTED_NODE: "left"}}
+    spec = {"source": {"upload": {}}, "storage": storage}
+    rig.api.apply(volume_ref("vms", "half-made").stub(metadata=meta, spec=spec))
+    left.write("/proc/4321/comm", "qemu-kvm\n")
+    assert "shutdown-" not in refused(rig.pyinfra(RESET, confirm_reset="left"), "guests-running")
+    assert not left.calls("kubeadm reset")
+    left.path("/proc/4321/comm").unlink()
+
     output = succeeded(rig.pyinfra(RESET, confirm_reset="left"))
     assert state.name in output.rpartition("Kept, for a later install")[2]
-    assert "shutdown-forced" not in output
     assert nodes(rig) == ["plane", "right"]
     assert permitted(rig) == {T4, RADEON}
-    assert rig.api.list("VirtualMachine") == rig.api.list("PersistentVolume") == []
+    assert rig.api.list("VirtualMachine") == rig.api.list("DataVolume") == []
+    assert disk.parent.name not in str(rig.api.list("PersistentVolume"))
     assert left.bound_by() == []
     quiet(rig, RESET, confirm_reset="left")
 
+    # As a reset leaves it that is cut short between a claim and its volume.
+    released = kept.parse(File(left.path(paths.KEPT_DISKS).read_bytes()))[-1].volume("left")
+    released["spec"]["claimRef"]["uid"] = "of-the-deleted-claim"
+    rig.api.apply(released)
     left.path(IMAGE).unlink()
     preview = succeeded(rig.pyinfra(SITE, "--dry"))
     assert "Would attach the disks" in preview
@@ -165,9 +224,12 @@ def test_the_whole_stack_goes_and_each_card_is_where_it_was(rig):
     disk, everyone = rig.volume("windows-disk", "vms"), list(HOSTS)
     right.write(paths.FSTAB, right.path(paths.FSTAB).read_text() + "nas:/ /mnt nfs rw 0 0\n")
     right.write(paths.MODULES, "mine\n")
-    assert "[file-edited]" in succeeded(rig.pyinfra(RESET, confirm_reset=everyone))
-    assert rig.api.list("KubeVirt") == []
-    assert disk.exists()
+    state, stuck = state_folder(rig), {"metadata": {"finalizers": ["example.com/broken"]}}
+    rig.api.patch("VirtualMachine", "windows", "vms", stuck)
+    output = succeeded(rig.pyinfra(RESET, confirm_reset=everyone, wait_timeout=5))
+    assert "[file-edited]" in output and "[reset-step-skipped]" in output
+    assert rig.api.list("KubeVirt"), "uninstalling it would delete the guest's claims"
+    assert disk.exists() and (state / "tpm").exists()
     for host in rig.hosts:
         host.boot()
         host.write("/proc/stat", f"btime {2**32}\n")

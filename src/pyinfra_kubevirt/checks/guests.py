@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from pyinfra_kubevirt.checks.guest_plumbing import services_reach_guests, volumes_can_fill
-from pyinfra_kubevirt.cluster_state import ClusterState, devices_asked, full_name
+from pyinfra_kubevirt.cluster_state import STATE_OF, ClusterState, devices_asked, full_name
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.manifests.kubevirt import permitted_devices, selector_of
@@ -153,7 +153,7 @@ def _keys_are_kept(machine: _Machine) -> Iterator[Finding]:
         )
     ref = Ref.of(machine.vm)
     for claim in machine.cluster.claims:
-        owner = dig(claim, "metadata", "labels", "persistent-state-for")
+        owner = dig(claim, "metadata", "labels", STATE_OF)
         is_its = (Ref.of(claim).namespace, owner) == (ref.namespace, ref.name)
         if is_its and "ReadWriteMany" in claim["spec"]["accessModes"] and _is_pending(claim):
             yield machine.warning(

@@ -2,6 +2,7 @@
 
 # First, for gevent.
 from pyinfra_kubevirt.cli.inventory import load, settings_of
+from pyinfra_kubevirt.hostplan.kubeadm import ADMIN_CONF
 
 # isort: split
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.kube.credentials import Credentials
 from pyinfra_kubevirt.kube.survey import survey_objects, with_environments
-from pyinfra_kubevirt.runtime.access import ADMIN_CONF, direct, sees_host, tunnelled
+from pyinfra_kubevirt.runtime.access import direct, sees_host, tunnelled
 from pyinfra_kubevirt.runtime.roster import Role, Roster, place_of
 from pyinfra_kubevirt.settings import Settings
 

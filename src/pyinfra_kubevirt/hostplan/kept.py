@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from posixpath import basename
 from typing import Self
 
-from pyinfra_kubevirt.cluster_state import SELECTED_NODE
+from pyinfra_kubevirt.cluster_state import SELECTED_NODE, STATE_OF
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.hostplan import paths
 from pyinfra_kubevirt.hostplan.files import File
@@ -19,8 +19,6 @@ from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.guest_values import size_text
 
-STATE_OF = "persistent-state-for"
-"""The label by which KubeVirt finds a guest's TPM and EFI state."""
 POLICY = "persistentVolumeReclaimPolicy"
 _FORMAT = 1
 # With this on its claim, CDI takes a volume as filled and never writes to it.
@@ -40,6 +38,8 @@ class Disk:
     volume_name: str
     volume_spec: Object
     provisioner: str | None
+    goes_with: list[str] = field(default_factory=list)
+    """Of a TPM state: the volumes of the disks that it unlocks."""
 
     @classmethod
     def of(cls, volume: Object, claim: Object, data_volume: Object | None, node: str) -> Self:
@@ -65,9 +65,13 @@ class Disk:
         return Ref("v1", "PersistentVolume", self.volume_name)
 
     @property
+    def state_of(self) -> str | None:
+        return guest_of_state(self.namespace, self.labels)
+
+    @property
     def folder(self) -> str | None:
         """Only one that a provisioner made for this volume alone."""
-        path = _path_of(self.volume_spec)
+        path = path_of(self.volume_spec)
         return path if path and basename(path).startswith(self.volume_name) else None
 
     def volume(self, node: str) -> Object:
@@ -109,12 +113,62 @@ class Disk:
         return f"{self.namespace}/{self.name}: {whereabouts(self.volume_spec)}"
 
 
+def guest_of_state(namespace: str, labels: Mapping[str, str]) -> str | None:
+    return f"{namespace}/{labels[STATE_OF]}" if STATE_OF in labels else None
+
+
+def guest_of_disk(name: str) -> str | None:
+    """Both names have their namespace in front."""
+    match = re.fullmatch(r"(.+)-disk(?:-\d+)?", name)
+    return match[1] if match else None
+
+
+def unrecorded(earlier: list[Disk], seen: list[Disk]) -> list[Disk]:
+    """Each state is tied to the disks seen with it: a name may have had others before."""
+
+    def tied(state: Disk) -> Disk:
+        its = (d for d in seen if guest_of_disk(f"{d.namespace}/{d.name}") == state.state_of)
+        return replace(state, goes_with=[disk.volume_name for disk in its])
+
+    known = {disk.volume_name for disk in earlier}
+    return [tied(d) if d.state_of else d for d in seen if d.volume_name not in known]
+
+
+def attachable(disks: list[Disk], claims: list[Object]) -> list[Disk]:
+    """Of two with one name, the newer. A guest gets one state, and only that of its disk."""
+    by_ref = {Ref.of(claim): claim for claim in claims}
+
+    def is_free(disk: Disk) -> bool:
+        claim = by_ref.get(disk.claim_ref)
+        # One that is being deleted would take the data along.
+        is_going = dig(claim, "metadata", "deletionTimestamp")
+        return not claim or (dig(claim, "spec", "volumeName") == disk.volume_name and not is_going)
+
+    def has_rival(state: Disk) -> bool:
+        return any(
+            guest_of_state(state.namespace, dig(claim, "metadata", "labels", default={}))
+            == state.state_of
+            for ref, claim in by_ref.items()
+            if ref.namespace == state.namespace and ref != state.claim_ref
+        )
+
+    free = list(filter(is_free, disks))
+    plain = list({disk.claim_ref: disk for disk in free if not disk.state_of}.values())
+    in_use = {disk.volume_name for disk in plain} | {dig(c, "spec", "volumeName") for c in claims}
+    states = {
+        state.state_of: state
+        for state in free
+        if state.state_of and in_use & {*state.goes_with} and not has_rival(state)
+    }
+    return [*plain, *states.values()]
+
+
 def whereabouts(spec: Object) -> str:
     if nfs := spec.get("nfs"):
         return f"{nfs['server']}:{nfs['path']}"
     if csi := spec.get("csi"):
         return f"volume {csi['volumeHandle']} of {csi['driver']}"
-    return _path_of(spec) or "on other storage"
+    return path_of(spec) or "on other storage"
 
 
 def in_folders(folders: Mapping[str, int], settings: Settings, node: str) -> Iterator[Disk]:
@@ -168,6 +222,6 @@ def parse(file: File | None) -> list[Disk]:
     )
 
 
-def _path_of(spec: Object) -> str | None:
+def path_of(spec: Object) -> str | None:
     path: str | None = dig(spec, "hostPath", "path") or dig(spec, "local", "path")
     return path

@@ -1,6 +1,7 @@
 """What cannot be observed on a host: what is ours, and what was there before we came."""
 
 import json
+from collections.abc import Collection
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -41,6 +42,13 @@ class SwapEntry(_Entry):
 
 class ClusterEntry(_Entry):
     origin: Literal["created", "joined", "found"]
+    authorities: list[str] = []
+    """The hashes of its CA, which tell it from a cluster that someone has made since."""
+
+    def is_ours(self, on_host: Collection[str]) -> bool:
+        """An init or a reset that was cut short leaves one side with no CA to compare."""
+        is_other = self.authorities and on_host and not {*self.authorities} & {*on_host}
+        return self.origin != "found" and not is_other
 
 
 class InitramfsEntry(_Entry):

@@ -11,6 +11,7 @@ from pyinfra.connectors.local import LocalConnector
 from urllib3 import make_headers
 
 from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.hostplan.kubeadm import ADMIN_CONF
 from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.kube.connection import Dial
 from pyinfra_kubevirt.kube.credentials import Credentials
@@ -19,7 +20,6 @@ from pyinfra_kubevirt.runtime.shell import Shell
 from pyinfra_kubevirt.runtime.tunnel import Tunnel
 from pyinfra_kubevirt.settings import Settings
 
-ADMIN_CONF = "/etc/kubernetes/admin.conf"
 _FIRST_ANSWER_SECONDS = 15
 # sshd allows ten sessions, and the lock and our scripts need some.
 _RELAYED_CONNECTIONS = 6
