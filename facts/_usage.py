@@ -10,6 +10,13 @@ from pyinfra_kubevirt.hardware.pci import PciDevice
 from pyinfra_kubevirt.hardware.state import Holder
 
 ROOT_DISK = "the root filesystem"
+# A name alone is ambiguous: drm and sound each have a card0.
+_NODE_FOLDERS = {
+    "drm": "/dev/dri",
+    "sound": "/dev/snd",
+    "graphics": "/dev",
+    "vfio-dev": "/dev/vfio/devices",
+}
 
 
 class Usage:
@@ -47,13 +54,15 @@ class Usage:
     def holders(self, devices: Mapping[str, PciDevice]) -> dict[str, tuple[Holder, ...]]:
         behind: dict[str, list[str]] = defaultdict(list)
         for name, path in self._paths.items():
-            behind[name.partition("/")[2]] = addresses_in(path)[-1:]
+            kind, _, node = name.partition("/")
+            if kind in _NODE_FOLDERS:
+                behind[f"{_NODE_FOLDERS[kind]}/{node}"] = addresses_in(path)[-1:]
         for device in devices.values():
             # During a hung unbind the driver link is already gone.
             if not device.on_host_driver:
-                behind[str(device.group)].append(device.address)
+                behind[f"/dev/vfio/{device.group}"].append(device.address)
         for line in self._seen["nvidia minors"]:
-            behind[f"nvidia{line.split()[-1]}"] = addresses_in(line)
+            behind[f"/dev/nvidia{line.split()[-1]}"] = addresses_in(line)
 
         processes = dict(pairs(self._seen["processes"], ":"))
         holders: dict[str, list[Holder]] = defaultdict(list)
@@ -63,7 +72,7 @@ class Usage:
             command = processes.get(f"/proc/{match[1]}/comm", "a process")
             guest = processes.get(f"/proc/{match[1]}/cmdline", "").split(",")[0]
             holder = Holder(int(match[1]), command, node, guest.removeprefix("guest="))
-            for address in behind[node.rpartition("/")[2]]:
+            for address in behind[node]:
                 holders[address].append(holder)
         return {address: tuple(found) for address, found in holders.items()}
 

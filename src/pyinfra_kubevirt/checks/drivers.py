@@ -5,7 +5,7 @@ from shlex import quote
 
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.cards import Card, functions_of, host_claims
-from pyinfra_kubevirt.hardware.pci import VFIO
+from pyinfra_kubevirt.hardware.pci import VFIO, PciDevice
 from pyinfra_kubevirt.hardware.state import HostState
 
 
@@ -24,13 +24,21 @@ def bind_at_boot(state: HostState, cards: Sequence[Card]) -> str:
 
 def no_driver_is_stuck(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:
     for device in state.devices.values():
-        if device.is_locked:
+        if device.is_locked or _is_half_unbound(state, device):
             holders = ", ".join(map(str, state.holders.get(device.address, ())))
             yield Finding(
                 "driver-stuck",
-                f"the kernel has been binding or unbinding {device} for over ten seconds",
+                f"the kernel is stuck binding or unbinding {device}",
                 f"Stop {holders or 'whatever has the card open'}. If that fails, reboot.",
             )
+
+
+def _is_half_unbound(state: HostState, device: PciDevice) -> bool:
+    """vfio-pci drops its link first, and then waits for whoever has the function open."""
+    if device.driver or not state.holders.get(device.address):
+        return False
+    group = (each for each in state.devices.values() if each.group == device.group)
+    return device.override == VFIO or not any(each.on_vfio for each in group)
 
 
 def functions_are_on_vfio(state: HostState, cards: Sequence[Card]) -> Iterator[Finding]:

@@ -58,6 +58,9 @@ def load_with(inventory: str, overrides: Mapping[str, Any]) -> State:
     ctx_config.set(config)
     if not inventory or (inventory.endswith(".py") and not Path(inventory).is_file()):
         raise _bad(inventory, "there is no such file")
+    if "ssh_user" in overrides and Path(inventory).is_dir():
+        # pyinfra would try to read the folder that shares the host's name.
+        inventory = f"@ssh/{inventory}"
     try:
         if Path("config.py").is_file():
             exec_file("config.py")
