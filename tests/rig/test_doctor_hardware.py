@@ -187,11 +187,10 @@ def test_a_binding_that_the_next_boot_would_lose(machine):
     assert "GRUB no longer passes its id" in machine.problem("binding-not-persistent")
 
 
-def test_a_script_counts_once_an_enabled_unit_names_it(machine):
+def test_a_unit_and_the_script_it_names_count_once_it_is_enabled(machine):
     script, unit = "/usr/local/bin/bind.sh", "/etc/systemd/system/bind.service"
-    machine.write(script, machine.path(RULE).read_text())
     machine.path(RULE).rename(machine.path(f"{RULE}.bak"))
-    machine.write(unit, f"[Service]\nExecStart={script} --token hunter2")
+    machine.write(unit, f"[Service]\nExecStart={script} vfio-pci {GPU} {AUDIO}")
     assert machine.verdict() == {"persistence-unseen": "unchecked"}
     wants = machine.path("/etc/systemd/system/multi-user.target.wants")
     wants.mkdir(exist_ok=True)
