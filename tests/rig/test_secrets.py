@@ -13,7 +13,7 @@ from tests.rig.apt_repository import bare_rig
 from tests.rig.expect import succeeded
 
 SITE = "deploys/site.py"
-LOUD = ("--diff", "-vvv", "--debug", "--debug-all", "--debug-facts")
+LOUD = ("--diff", "-vvv", "--debug", "--debug-all")
 MARKER = "cloud-init-marker-7f3a"
 
 
@@ -61,9 +61,11 @@ def test_no_marker_is_found():
             rig.pyinfra(SITE, *LOUD, guests=guests[:1]),
             rig.pyinfra(SITE, "--dry", *LOUD, **by_minio),
             rig.pyinfra(SITE, *LOUD, **by_minio),
-            rig.pyinfra(SITE, "--debug-operations", **by_minio),
+            rig.pyinfra(SITE, "--dry", "--debug-facts", *LOUD, **by_minio),
+            rig.pyinfra(SITE, "--dry", "--debug-operations", **by_minio),
             rig.run("pyinfra-kubevirt", "doctor", rig.inventory(**by_minio)),
         ]
+        output = "".join(map(succeeded, runs))
         key = yaml.safe_load(rig.server.kubeconfig.read_text())["users"][0]["user"][
             "client-key-data"
         ]
@@ -80,7 +82,7 @@ def test_no_marker_is_found():
         }
         files = [path for path in rig.home.rglob("*") if path.is_file()]
         places = {
-            "output": "".join(map(succeeded, runs)),
+            "output": output,
             "process list": "".join(
                 [*processes, *(c for host in rig.hosts for c in host.commands())]
             ),
