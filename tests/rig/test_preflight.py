@@ -33,6 +33,14 @@ def test_a_fact_works_on_its_own(rig, fact, found):
     assert found(printed["gpu1"])
 
 
+def test_the_fix_for_a_wrong_driver_is_limited_to_its_host(rig):
+    rig.hosts[0].rebind(GPU, "nouveau")
+    result = rig.pyinfra(STAGE)
+    rig.hosts[0].rebind(GPU, "vfio-pci")
+    refused(result, "wrong-driver")
+    assert "deploys/s00_host.py --limit gpu1 --data allow_reboot=yes  #" in result.output
+
+
 def test_a_finding_is_waived_by_its_code_alone(rig):
     rig.hosts[0].write("/etc/os-release", "ID=fedora\nVERSION_ID=42\n")
     refused(rig.pyinfra(STAGE, waived_findings="kvm-missing"), "os-unsupported")
