@@ -109,8 +109,10 @@ class FolderMachine(Machine):
     def bind(self, address: str, driver: str) -> None:
         card, folder = self.card(address).resolve(), self.path(f"/sys/bus/pci/drivers/{driver}")
         folder.mkdir(exist_ok=True)
+        (card / "driver" / address).unlink(missing_ok=True)
         (card / "driver").unlink(missing_ok=True)
         (card / "driver").symlink_to(os.path.relpath(folder.resolve(), card))
+        (folder / address).symlink_to(os.path.relpath(card, folder.resolve()))
         self.path(f"/dev/vfio/{group_of(card)}").unlink(missing_ok=True)
         if driver == "vfio-pci":
             self.path(f"/dev/vfio/{group_of(card)}").touch()
