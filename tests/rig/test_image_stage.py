@@ -160,5 +160,5 @@ def test_minio_and_http_import_once_and_need_no_source_afterwards(rig, host, web
     writes, commands = len(rig.writes()), len(host.commands())
     assert "Will " not in succeeded(rig.pyinfra(STAGE, **data))
     assert rig.writes()[writes:] == []
-    # The lock, the host's snapshot, the kubeconfig, and one look at the images.
-    assert len(host.commands()) - commands == 4
+    # The lock, the host's snapshot, the kubeconfig, the kept disks, and one look at the images.
+    assert len(host.commands()) - commands == 5

@@ -22,6 +22,7 @@ from lab.standin.metallb import EXCLUDED
 from lab.standin.objects import container, dig, holds, new, uid_of, workload
 
 GPU = "nvidia.com/T4"
+ALTERNATIVES = ("kubevirt/v1.9", "cdi/v1.66", "hostpath-provisioner/")
 VMI = "VirtualMachineInstance"
 LIST_CARDS = """#!/bin/sh
 for card in /sys/bus/pci/devices/*; do cat $card/vendor $card/device; done > /dev/ttyS0
@@ -32,7 +33,7 @@ echo done > /dev/ttyS0
 @pytest.fixture(scope="module")
 def api(rig):
     api = rig.api
-    for path in mirror.MANIFESTS:
+    for path in (each for each in mirror.MANIFESTS if not each.startswith(ALTERNATIVES)):
         for document in yaml.safe_load_all((rig.folder / "mirror" / path).read_text()):
             api.apply(document)
     assert not api.get("CustomResourceDefinition", "virtualmachines.kubevirt.io")
