@@ -57,3 +57,16 @@ def test_an_edit_on_either_side_needs_the_dry_run(edit):
 )
 def test_only_our_own_apply_counts(entry):
     assert not is_as_applied(WANTED, live(**entry))
+
+
+def test_a_false_that_the_server_leaves_out_is_no_change_and_a_true_is_one():
+    seen = live(fieldsV1=FIELDS | {"f:immutable": {}})
+    assert is_as_applied(WANTED | {"immutable": False}, seen)
+    assert not is_as_applied(WANTED | {"immutable": True}, seen)
+    assert not is_as_applied(WANTED | {"immutable": False}, seen | {"immutable": True})
+
+
+def test_a_bare_name_needs_no_owner():
+    bare = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "a"}}
+    assert is_as_applied(bare, bare)
+    assert not is_as_applied(bare | {"metadata": {"name": "a", "labels": {"x": "1"}}}, bare)

@@ -19,16 +19,14 @@ def is_as_applied(wanted: Object, live: Object) -> bool:
 
     Applying it then changes nothing. False proves nothing: only a dry run can tell.
     """
-    entry = _our_entry(live)
-    if entry is None or (entry["operation"], entry["apiVersion"]) != (
-        "Apply",
-        wanted["apiVersion"],
-    ):
-        return False
     content = {k: v for k, v in wanted.items() if k not in ("apiVersion", "kind", "metadata")}
     if metadata := {k: v for k, v in wanted["metadata"].items() if k not in _IDENTITY}:
         content["metadata"] = metadata
-    return _matches(content, live, entry["fieldsV1"])
+    if (entry := _our_entry(live)) is None:
+        # An object that is only a name has no field to own.
+        return not content
+    is_applied = (entry["operation"], entry["apiVersion"]) == ("Apply", wanted["apiVersion"])
+    return is_applied and _matches(content, live, entry["fieldsV1"])
 
 
 def _our_entry(live: Object) -> Object | None:
@@ -47,8 +45,8 @@ def _matches(wanted: Any, live: Any, owned: Object) -> bool:
         return len(wanted) == len(live) == len(parts) and all(
             _item_matches(ours, theirs, parts) for ours, theirs in zip(wanted, live, strict=True)
         )
-    # The server leaves out what is empty.
-    return not parts and (wanted == live or (live is None and wanted in ("", [], {})))
+    # The server leaves out what is empty or false.
+    return not parts and (wanted == live or (live is None and wanted in ("", [], {}, False)))
 
 
 def _item_matches(wanted: Any, live: Any, parts: Object) -> bool:

@@ -1,5 +1,6 @@
 """Stages: deploys that take our settings, and files that can be both run and imported."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -63,6 +64,8 @@ def run_as_file(module_name: str, deploy: Stage) -> None:
     if module_name != "builtins":
         return
     signal.signal(signal.SIGINT, _interrupt)
+    # What was imported lives to the end, so the collector need not walk it again and again.
+    gc.freeze()
     if "--dry" in sys.argv:
         # With -y as well, pyinfra would preview nothing and exit 0.
         ctx_host.get().state.check_for_changes = True
