@@ -1,4 +1,4 @@
-"""The library as others get it: a wheel or a git URL, used from a project with its own deploys/ and facts/."""
+"""The library as others get it, from a wheel or a git URL, in a project of their own."""
 
 import json
 import os
