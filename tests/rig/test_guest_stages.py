@@ -255,7 +255,11 @@ def test_a_reimport_killed_after_the_stop_keeps_the_old_disk_and_the_guest(rig):
 
 
 def test_a_reimport_killed_after_the_swap_is_finished_and_not_repeated(rig):
+    # The finalizer holds the run at this step until it is killed.
+    old = ("DataVolume", "windows-disk", "vms")
+    rig.api.patch(*old, {"metadata": {"finalizers": ["example.com/held"]}})
     kill_at(rig, "delete datavolumes vms/windows-disk", REIMPORT, confirm_reimport="windows")
+    rig.api.patch(*old, {"metadata": {"finalizers": None}})
     assert "finish rebuilding" in succeeded(rig.pyinfra(REIMPORT, confirm_reimport="windows"))
     assert disks(rig) == ["windows-disk-2"]
     image, disk = rig.hosts[0].path("/srv/win.qcow2"), rig.volume("windows-disk-2", "vms")
