@@ -27,7 +27,7 @@ def command_lines():
     seen, done = set(), threading.Event()
 
     def sample():
-        while not done.wait(0.02):
+        while not done.wait(0.05):
             for path in Path("/proc").glob("[0-9]*/cmdline"):
                 with suppress(OSError):
                     seen.add(path.read_bytes().decode(errors="replace"))
