@@ -1,12 +1,14 @@
 """Running a command, and what it cost."""
 
 import os
+import re
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -19,13 +21,22 @@ class Cost:
 def cost_of(start: Callable[[], "subprocess.Popen[str]"]) -> Cost:
     """The command must succeed: a failed run is no measure of anything."""
     began, process = time.monotonic(), start()
-    output = process.stdout.read() if process.stdout else ""
+    output, peak = "", 0.0
+    for line in process.stdout or ():
+        output += line
+        peak = _peak_megabytes(process.pid) or peak
     _, status, usage = os.wait4(process.pid, 0)
     seconds = time.monotonic() - began
     process.returncode = os.waitstatus_to_exitcode(status)
     if status:
         sys.exit(f"{process.args!r} failed:\n{output[-4000:]}")
-    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, peak)
+
+
+def _peak_megabytes(pid: int) -> float:
+    """Zero once it has ended. rusage's peak will not do: it starts from the parent's size."""
+    found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else 0
 
 
 class Series:
