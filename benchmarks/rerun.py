@@ -19,6 +19,7 @@ from lab.standin.objects import new
 from pyinfra_kubevirt import Settings, upstream
 from pyinfra_kubevirt.runtime.downloads import fetch
 from tests.rig.apt_repository import bare_rig
+from tests.rig.known_hosts import also_at
 
 IMAGE = "/srv/windows.qcow2"
 LATENCY = 0.030
@@ -39,12 +40,8 @@ class Rerun:
             say("the first install")
             first = self._site({})
             relay = stack.enter_context(Relay((host.address, host.port), LATENCY))
-            known = rig.folder / "known-by-relay"
-            line = Path(host.data["ssh_known_hosts_file"]).read_text()
-            known.write_text(line.replace(f":{host.port}", f":{relay.port}"))
-            yield from self._side_by_side(
-                {"ssh_port": relay.port, "ssh_known_hosts_file": str(known)}
-            )
+            known = also_at(host, relay.port, rig.folder)
+            yield from self._side_by_side({"ssh_port": relay.port, "ssh_known_hosts_file": known})
             before = len(host.commands())
             cost_of(partial(rig.start, "pyinfra-kubevirt", "doctor", rig.inventory()))
             commands = len(host.commands()) - before

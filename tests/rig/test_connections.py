@@ -6,6 +6,7 @@ from lab.rig import wait_until
 from lab.rig.relay import Relay
 from lab.rig.running import finish
 from tests.rig.expect import succeeded
+from tests.rig.known_hosts import also_at
 
 KEYS = "/etc/ssh/authorized_keys"
 GATE = """
@@ -47,10 +48,8 @@ def test_ssh_drops(rig, in_the_middle_of_a_wait, tmp_path):
     host = rig.hosts[0]
     before = len(host.commands())
     with Relay((host.address, host.port)) as relay:
-        known = tmp_path / "known_hosts"
-        with open(host.data["ssh_known_hosts_file"]) as original:
-            known.write_text(original.read().replace(f":{host.port}", f":{relay.port}"))
-        data = {"ssh_port": relay.port, "ssh_known_hosts_file": str(known)}
+        known = also_at(host, relay.port, tmp_path)
+        data = {"ssh_port": relay.port, "ssh_known_hosts_file": known}
         in_the_middle_of_a_wait("dropped", relay.cut, **data)
     assert len([command for command in host.commands()[before:] if "holder=" in command]) == 2
 
@@ -58,16 +57,13 @@ def test_ssh_drops(rig, in_the_middle_of_a_wait, tmp_path):
 def test_the_host_is_behind_a_jump_host(rig, in_the_middle_of_a_wait, tmp_path):
     host, config = rig.hosts[0], tmp_path / "ssh_config"
     with Relay((host.address, host.port)) as jump:
-        known = tmp_path / "known_hosts"
-        with open(host.data["ssh_known_hosts_file"]) as original:
-            line = original.read()
-        known.write_text(line + line.replace(f":{host.port}", f":{jump.port}"))
+        known = also_at(host, jump.port, tmp_path)
         config.write_text(
             f"Host jump\n HostName {jump.address}\n Port {jump.port}\n User ubuntu\n"
             f" IdentityFile {host.data['ssh_key']}\n UserKnownHostsFile {known}\n"
             f"Host {host.address}\n ProxyJump jump\n"
         )
-        data = {"ssh_config_file": str(config), "ssh_known_hosts_file": str(known)}
+        data = {"ssh_config_file": str(config), "ssh_known_hosts_file": known}
         in_the_middle_of_a_wait("jumped", lambda: None, **data)
         assert jump.connections == 1
 
