@@ -21,14 +21,16 @@ class Cost:
 def cost_of(start: Callable[[], "subprocess.Popen[str]"]) -> Cost:
     """The command must succeed: a failed run is no measure of anything."""
     began, process = time.monotonic(), start()
-    output, peak = "", 0.0
-    for line in process.stdout or ():
-        output += line
+    chunks, peak = [], 0.0
+    # Not by line: a look at /proc for each of thousands would count against the command.
+    while process.stdout and (chunk := os.read(process.stdout.fileno(), 1 << 20)):
+        chunks.append(chunk)
         peak = _peak_megabytes(process.pid) or peak
     _, status, usage = os.wait4(process.pid, 0)
     seconds = time.monotonic() - began
     process.returncode = os.waitstatus_to_exitcode(status)
     if status:
+        output = b"".join(chunks).decode(errors="replace")
         sys.exit(f"{process.args!r} failed:\n{output[-4000:]}")
     return Cost(seconds, usage.ru_utime + usage.ru_stime, peak)
 
