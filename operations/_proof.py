@@ -120,14 +120,7 @@ def _prove(session: Session, view: View, node: str, offer: Offer, count: int) ->
     instances = [manifests.instance(settings, node, n, request, script) for n in range(count)]
     can_go_stale = provider.is_virt_handler and view.host.is_seen and not provider.divides_cards
     expected = provider.units(view, offer) if can_go_stale else None
-    # A card that is chosen again is proven again, as the handler may still offer its successor.
-    offered = [unit for each in card_offers(view) for unit in provider.units(view, each)]
-    present = offered if can_go_stale else list(view.host.devices)
-    record = {
-        key: proof
-        for key, proof in recorded(view).items()
-        if key in present or not view.host.is_seen or provider.divides_cards
-    }
+    record = _proofs_to_keep(view)
     units = []
     try:
         for instance in instances:
@@ -158,6 +151,16 @@ def _prove(session: Session, view: View, node: str, offer: Offer, count: int) ->
     guest.tear_down(session)
     _confirm_return(session, units)
     session.cluster.apply(proofs.record(node, record))
+
+
+def _proofs_to_keep(view: View) -> dict[str, proofs.Proof]:
+    provider, record = provider_of(view.settings), recorded(view)
+    if not view.host.is_seen or provider.divides_cards:
+        return dict(record)
+    # A card that is chosen again is proven again, as the handler may still offer its successor.
+    offered = [unit for each in card_offers(view) for unit in provider.units(view, each)]
+    present = offered if provider.is_virt_handler else view.host.devices
+    return {key: proof for key, proof in record.items() if key in present}
 
 
 def _bars(view: View, device: PciDevice | None) -> list[int]:

@@ -80,7 +80,7 @@ def plan_rebuild(session: Session, held: Holdings, guest: Guest) -> Rebuild:
         if new.name not in held.volumes:
             session.judge(room(session, {"new disk": bytes_of([golden])}))
     # The copy must be whole before the old disk goes, so it cannot wait for its guest.
-    claim = session.cluster.get(_claim_of(old))
+    claim = session.cluster.get(volumes.claim_of(old))
     node = (
         home_node(session) or volumes.note(claim, SELECTED_NODE) or dig(vmi, "status", "nodeName")
     )
@@ -113,17 +113,13 @@ def run_rebuild(session: Session, plan: Rebuild) -> None:
         _power.wait_running(session, plan.vm)
 
 
-def _claim_of(volume: Ref) -> Ref:
-    return Ref("v1", "PersistentVolumeClaim", volume.name, volume.namespace)
-
-
 def _in_use(vmi: Object | None) -> list[str]:
     return [volume_name(volume) for volume in dig(vmi, "spec", "volumes", default=[])]
 
 
 def _require_spare(session: Session, new: Ref, attached: list[str]) -> None:
     """Whatever has the new disk's name is deleted or reused, so it must be our own unused copy."""
-    live = session.cluster.get(new) or session.cluster.get(_claim_of(new))
+    live = session.cluster.get(new) or session.cluster.get(volumes.claim_of(new))
     if new.name in attached:
         problem = "the guest already has a disk of that name attached"
     elif live and not is_ours(live):

@@ -1,7 +1,5 @@
 """Before a reset: frees a node's disks from its cluster, so that they outlive it."""
 
-from dataclasses import replace
-
 from pyinfra_kubevirt.cluster_state import full_name
 from pyinfra_kubevirt.facts.images import VolumeFolders
 from pyinfra_kubevirt.findings import Finding, Severity
@@ -55,7 +53,7 @@ def disks_secured(session: Session) -> Steps:
     with unless_broken(session, "deleting the guests and their claims"):
         delete_all(session, list(map(Ref.of, machines)))
         for ref in map(Ref.of, half_made):
-            delete_all(session, [ref, replace(ref, api_version="v1", kind="PersistentVolumeClaim")])
+            delete_all(session, [ref, volumes.claim_of(ref)])
         for disk in (each for each in disks if each.volume_name in in_cluster):
             # A later guest may have taken the name, for a volume of its own.
             if dig(client.get(disk.claim_ref), "spec", "volumeName") == disk.volume_name:

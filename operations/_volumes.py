@@ -115,7 +115,7 @@ def wait_complete(session: Session, wanted: list[Object]) -> None:
 
 def discard(session: Session, ref: Ref) -> None:
     """Delete a volume and its data. The claim must be gone too before its name can be reused."""
-    claim = Ref("v1", "PersistentVolumeClaim", ref.name, ref.namespace)
+    claim = volumes.claim_of(ref)
     session.cluster.delete(ref)
     session.cluster.delete(claim)
     wait_gone(session.cluster, [ref, claim], timeout=session.settings.wait_timeout)

@@ -24,7 +24,7 @@ from lab.rig.images import make_qcow2
 LAB = Path(__file__).parents[1]
 CODE_FOR_GUEST = [LAB / "__init__.py", LAB / "standin", LAB / "guest" / "inside"]
 IMAGE_PATH = f"/home/{USER}/guest.qcow2"
-BOOT_TIMEOUT = 600
+PATIENCE = 1200  # under emulation, a cluster can take ten minutes to return from a reboot
 
 
 class Guest:
@@ -157,7 +157,7 @@ class Guest:
             return reply.get("return")
 
     def wait_until(self, what: str, done: Callable[[], bool], pause: float = 1) -> None:
-        deadline = time.monotonic() + BOOT_TIMEOUT
+        deadline = time.monotonic() + PATIENCE
         while self.running and time.monotonic() < deadline:
             if done():
                 return

@@ -38,8 +38,8 @@ def guest():
     guest.stop()
 
 
-@pytest.fixture
-def bare_guest(guest):
+@pytest.fixture(scope="module")
+def bare(guest):
     guest.reset()
     guest.up()
     return guest

@@ -38,13 +38,6 @@ def was_initialised_by_bochs(guest, address):
 
 
 @pytest.fixture(scope="module")
-def bare(guest):
-    guest.reset()
-    guest.up()
-    return guest
-
-
-@pytest.fixture(scope="module")
 def iommu_off(bare):
     """As a cloud image has it: a file in grub.d overrides /etc/default/grub."""
     bare.sudo(

@@ -36,13 +36,6 @@ def api_writes(guest):
 
 
 @pytest.fixture(scope="module")
-def bare(guest):
-    guest.reset()
-    guest.up()
-    return guest
-
-
-@pytest.fixture(scope="module")
 def installed(bare, pyinfra):
     """The first run, and the boot that it started in."""
     boot = bare.boot_id()

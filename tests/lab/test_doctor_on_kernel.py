@@ -28,11 +28,9 @@ def run(program, *arguments):
 
 
 @pytest.fixture(scope="module")
-def bare(guest):
-    guest.reset()
-    guest.up()
-    yield guest
-    guest.reset()
+def bare(bare):
+    yield bare
+    bare.reset()  # a hung unbind is no host to leave to other tests
 
 
 @pytest.fixture

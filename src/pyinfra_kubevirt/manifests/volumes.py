@@ -30,6 +30,10 @@ def volume_ref(namespace: str, name: str) -> Ref:
     return Ref(API, "DataVolume", name, namespace)
 
 
+def claim_of(volume: Ref) -> Ref:
+    return Ref("v1", "PersistentVolumeClaim", volume.name, volume.namespace)
+
+
 def golden_name(guest: Guest) -> str:
     """Guests share a golden volume if they have one host, one image and one disk size.
 

@@ -155,8 +155,9 @@ class Session:
 
     @property
     def host_state(self) -> HostState:
-        state = self.fact(HostSnapshot) if self.sees_host else HostState(is_seen=False)
-        return replace(state, inventory_name=self.host.name)
+        if self.sees_host:
+            return self.fact(HostSnapshot)
+        return HostState(is_seen=False, inventory_name=self.host.name)
 
     @property
     def node_names(self) -> tuple[str, ...]:
@@ -268,7 +269,8 @@ class Session:
         doing, secret = f"reading {fact.__name__}", getattr(fact, "secret", False)
         output = self.shell.read(f"set +e\n{command}", doing=doing, secret=secret)
         lines = output.split("\n") if output else []
-        return instance.process(lines) if lines else instance.default()
+        seen = instance.process(lines) if lines else instance.default()
+        return replace(seen, inventory_name=self.host.name) if isinstance(seen, HostState) else seen
 
     def _connect(self) -> Client:
         if not self.settings.builds_cluster:
