@@ -80,7 +80,7 @@ def would_purge(session: Session, names: Sequence[str]) -> list[str]:
 def purge(session: Session, names: Sequence[str]) -> None:
     if names:
         _finish_interrupted(session)
-        run(session, f"{_PURGE} {join(names)}", f"removing {', '.join(names)}")
+        run(session, f"{_PURGE} {join(names)}", "removing our packages")
 
 
 def _finish_interrupted(session: Session) -> None:
