@@ -1,6 +1,7 @@
 """KubeVirt: its operator, its one custom resource, and virtctl."""
 
 from functools import partial
+from pathlib import Path
 
 from pyinfra_kubevirt import upstream as pins
 from pyinfra_kubevirt.facts.digest import FileDigests
@@ -50,10 +51,16 @@ def custom_resource(session: Session) -> Steps:
 def virtctl(session: Session) -> Steps:
     download = pins.virtctl(session.settings, session.host_state.machine)
     [installed] = session.fact(FileDigests, (VIRTCTL,))
-    if installed is None or installed != (download.sha256 or sha256_of(fetch(download))):
+    fetched = partial(fetch, download, _unless_program)
+    if installed is None or installed != (download.sha256 or sha256_of(fetched())):
         session.judge(unverified(download))
         yield Change(f"install {download.path} as {VIRTCTL}")
-        _files.install(session, fetch(download), VIRTCTL)
+        _files.install(session, fetched(), VIRTCTL)
+
+
+def _unless_program(path: Path) -> str:
+    with path.open("rb") as file:
+        return "" if file.read(4).startswith((b"\x7fELF", b"#!")) else "is not a program"
 
 
 def configure(

@@ -9,8 +9,8 @@ from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.objects import Object
 from pyinfra_kubevirt.operations._cluster import converge
 from pyinfra_kubevirt.runtime import Session, Steps, step
-from pyinfra_kubevirt.runtime.bundles import read_objects
-from pyinfra_kubevirt.runtime.downloads import fetch, unverified
+from pyinfra_kubevirt.runtime.bundles import objects_in
+from pyinfra_kubevirt.runtime.downloads import unverified
 from pyinfra_kubevirt.settings.values import Sha256
 from pyinfra_kubevirt.upstream import Download
 
@@ -42,7 +42,7 @@ def apply(
         download = Download(Path(src).name, str(src), sha256 and _digest(sha256), session.settings)
         if "://" in str(src):
             session.judge(unverified(download, "Pass its sha256."))
-        wanted += read_objects(fetch(download), download.path)
+        wanted += objects_in(download)
     yield from converge(session, wanted, wait=wait)
 
 

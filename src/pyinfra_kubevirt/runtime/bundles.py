@@ -15,9 +15,9 @@ from pyinfra_kubevirt.upstream import Download
 
 def bundle(download: Download) -> list[Object]:
     """An upstream file. A pinned one is kept as JSON too, which loads thirty times faster."""
-    path = fetch(download)
     if download.sha256 is None:
-        return read_objects(path, download.path)
+        return objects_in(download)
+    path = fetch(download)
     parsed = path.with_suffix(".json")
     with suppress(OSError, ValueError):
         return list(json.loads(parsed.read_bytes()))
@@ -26,6 +26,17 @@ def bundle(download: Download) -> list[Object]:
         # Half a file is not JSON, so a run that is killed here leaves nothing that is believed.
         parsed.write_text(json.dumps(objects))
     return objects
+
+
+def objects_in(download: Download) -> list[Object]:
+    return read_objects(fetch(download, _unless_manifest), download.path)
+
+
+def _unless_manifest(path: Path) -> str:
+    with suppress(Refusal):
+        if all(dig(each, "kind") for each in read_objects(path, "")):
+            return ""
+    return "is not a stream of Kubernetes objects"
 
 
 def read_objects(path: Path, name: str) -> list[Object]:

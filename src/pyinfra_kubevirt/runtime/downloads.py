@@ -8,9 +8,11 @@ import shutil
 import ssl
 import tempfile
 import urllib.request
+from base64 import b64encode
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from pyinfra_kubevirt import proxy
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
@@ -30,7 +32,8 @@ def unverified(download: Download, remedy: str = "") -> list[Finding]:
     return [Finding("download-unverified", problem, remedy, Severity.WARNING)]
 
 
-def fetch(download: Download) -> Path:
+def fetch(download: Download, fault_of: Callable[[Path], str] = lambda _: "") -> Path:
+    """With no digest to go by, `fault_of` tells a login page from the file that was asked for."""
     is_url = _is_url(download.source)
     if not is_url and download.sha256 is None:
         # A copy would only go stale.
@@ -49,6 +52,8 @@ def fetch(download: Download) -> Path:
             if missing := getattr(source, "length", None):
                 raise OSError(f"the transfer ended {missing} bytes short")
             _verify(download, sha256_of(partial))
+            if download.sha256 is None and (fault := fault_of(partial)):
+                raise OSError(f"what came {fault}")
             partial.replace(cached)
     except (OSError, http.client.HTTPException) as error:
         raise _failure(download, error) from None
@@ -61,7 +66,7 @@ def is_at_hand(download: Download) -> bool:
 
 def _cached(download: Download) -> Path:
     key = download.sha256 or hashlib.sha256(download.source.encode()).hexdigest()
-    return _cache_folder() / f"{key[:16]}-{Path(download.path).name}"
+    return cache_folder("downloads") / f"{key[:16]}-{Path(download.path).name}"
 
 
 def _opener(download: Download) -> urllib.request.OpenerDirector:
@@ -78,6 +83,19 @@ def _opener(download: Download) -> urllib.request.OpenerDirector:
     )
 
 
+def _request(download: Download) -> urllib.request.Request:
+    """urllib takes a login in the URL for part of the host's name."""
+    url = urlsplit(download.source)
+    login, _, place = url.netloc.rpartition("@")
+    request = urllib.request.Request(url._replace(netloc=place).geturl())
+    if login:
+        pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
+        request.add_unredirected_header(
+            "Authorization", f"Basic {b64encode(pair.encode()).decode()}"
+        )
+    return request
+
+
 def _is_url(source: str) -> bool:
     return urlsplit(source).scheme in ("http", "https")
 
@@ -85,7 +103,7 @@ def _is_url(source: str) -> bool:
 def _open(download: Download) -> IO[bytes]:
     try:
         if _is_url(download.source):
-            response: IO[bytes] = _opener(download).open(download.source, timeout=60)
+            response: IO[bytes] = _opener(download).open(_request(download), timeout=60)
             return response
         return Path(download.source).expanduser().open("rb")
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -114,6 +132,6 @@ def _shown(download: Download) -> str:
     return re.sub(r"(?<=//)[^/]*@", "***@", download.source)
 
 
-def _cache_folder() -> Path:
+def cache_folder(name: str) -> Path:
     root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(root, "pyinfra-kubevirt", "downloads")
+    return Path(root, "pyinfra-kubevirt", name)
