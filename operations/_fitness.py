@@ -41,7 +41,11 @@ def for_kubernetes(session: Session) -> None:
     _files.read_record(session)
     wanted = (*checks.INSTALLABLE, node_address_is_fixed)
     findings = checks.run(wanted, session.host_state, session.settings)
-    session.judge([*findings, *_control_plane.obstacles(session)])
+    obstacles = _control_plane.obstacles(session)
+    session.judge([*findings, *obstacles])
+    # No waiver moves the held packages under a running cluster.
+    if other_version := [each for each in obstacles if each.code == "kubernetes-version-differs"]:
+        raise Refusal(*other_version)
 
 
 @check

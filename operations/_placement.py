@@ -55,10 +55,12 @@ class _Placement:
             found = session.cluster.list(volumes.API, "DataVolume", session.settings.vm_namespace)
             self._volumes = {each["metadata"]["name"]: each for each in found}
         for peer in self._peers:
-            # A disk that a reset kept decides as one in the cluster does.
-            for disk in _kept.on_host(peer):
-                if volume := disk.data_volume(peer.node_name):
-                    self._volumes.setdefault(disk.name, volume)
+            self._count_kept_disks(peer)
+        for member in map(Session.of, session.roster.hosts):
+            # A host that has failed today must not find its guest made anew on another.
+            if member not in self._peers and member.host.connected:
+                with suppress(Refusal):
+                    self._count_kept_disks(member)
         self._given: dict[Session, list[str]] = {peer: [] for peer in self._peers}
 
     def decide(self) -> dict[str, Host | Finding | None]:
@@ -74,6 +76,12 @@ class _Placement:
                 self._given[home].append(name)
             homes[name] = home.host if isinstance(home, Session) else home
         return homes
+
+    def _count_kept_disks(self, member: Session) -> None:
+        """A disk that a reset kept decides as one in the cluster does."""
+        for disk in _kept.on_host(member):
+            if volume := disk.data_volume(member.node_name):
+                self._volumes.setdefault(disk.name, volume)
 
     def _home(self, name: str, declared: dict[Session, Guest]) -> Session | Finding | None:
         here = [peer for peer in self._peers if peer in declared]

@@ -50,6 +50,7 @@ def confirmed(session: Session) -> None:
         )
     elif has_our_cluster(session):
         _kept.on_host(session)
+        _require_its_own_name(session)
         _require_no_other_nodes(session, going=settings.confirm_reset)
 
 
@@ -139,11 +140,14 @@ def has_our_cluster(session: Session) -> bool:
 
 
 def api_if_up(session: Session) -> Client | None:
-    """None if the cluster does not answer: a broken one is a reason for a reset."""
+    """None if the host's cluster does not answer: a broken one is a reason for a reset."""
     answers = False
     with session.only_if_up():
-        session.cluster.list("v1", "Node")
-        answers = True
+        # A control plane that was rebuilt knows nothing of an old worker's disks.
+        entry = _files.read_record(session).cluster
+        if entry is None or entry.is_ours(node_state(session.control_plane).cluster.authorities):
+            session.cluster.list("v1", "Node")
+            answers = True
     return session.cluster if answers else None
 
 
@@ -170,6 +174,16 @@ def unless_broken(session: Session, doing: str) -> Iterator[None]:
             Severity.WARNING,
         )
         session.judge([skipped])
+
+
+def _require_its_own_name(session: Session) -> None:
+    """Under another name, the cluster would show none of its guests and disks."""
+    if (known_as := node_state(session).cluster.kubelet_name) not in (None, session.node_name):
+        raise Refusal.of(
+            "cluster-different",
+            f"the cluster knows this host as {known_as}, and the settings say {session.node_name}",
+            f"Set node_name to {known_as}: its disks are tied to that name.",
+        )
 
 
 def _require_no_qemu(session: Session) -> None:

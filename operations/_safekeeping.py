@@ -7,6 +7,7 @@ from pyinfra_kubevirt.hostplan import kept, paths
 from pyinfra_kubevirt.hostplan.belongings import Belongings
 from pyinfra_kubevirt.hostplan.kept import POLICY, Disk
 from pyinfra_kubevirt.manifests import volumes
+from pyinfra_kubevirt.manifests.addons import LOCAL_PATH_CLASS
 from pyinfra_kubevirt.manifests.guest import API
 from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.operations import _kept
@@ -65,8 +66,22 @@ def _by_folder(session: Session, earlier: list[Disk]) -> Steps:
     if not node_state(session).cluster.present:
         # An interrupted reset has recorded all that was whole. A guess would displace that.
         return
+    settings = session.settings
+    if (
+        settings.has_guests
+        and settings.volume_class not in (None, LOCAL_PATH_CLASS)
+        and not earlier
+    ):
+        unknown = Finding(
+            "disks-unknown",
+            f"the cluster is away, and only it knows which volume of {settings.volume_class} is "
+            "which guest's disk or TPM state",
+            "Bring the cluster back. Or add disks-unknown to waived_findings: the data then stays "
+            "where it is, and no install attaches it.",
+        )
+        session.judge([unknown])
     folders = session.fact(VolumeFolders, paths.LOCAL_PATH)
-    seen = list(kept.in_folders(folders, session.settings, session.node_name))
+    seen = list(kept.in_folders(folders, settings, session.node_name))
     if new := kept.unrecorded(earlier, seen):
         unverified = Finding(
             "disks-unverified",

@@ -1,5 +1,6 @@
 """A cluster made by kubeadm."""
 
+from contextlib import suppress
 from shlex import quote
 
 from pyinfra_kubevirt import yamlio
@@ -13,6 +14,7 @@ from pyinfra_kubevirt.operations import _files
 from pyinfra_kubevirt.operations._join import join
 from pyinfra_kubevirt.operations._node import kubelet_runs, node_state, note_service
 from pyinfra_kubevirt.runtime import Change, Session, Steps, on_control_plane, step
+from pyinfra_kubevirt.runtime.shell import ConnectionLost
 
 __all__ = ["init", "join"]
 
@@ -78,11 +80,26 @@ def _initialise(session: Session, config: File) -> Steps:
     session.shell.run("systemctl enable --quiet kubelet", doing="enabling the kubelet")
     session.progress("kubeadm pulls its images and starts the control plane")
     skip = f" --skip-phases {quote(','.join(skipped))}" if skipped else ""
-    _kubeadm(session, f"init --skip-token-print --skip-certificate-key-print{skip}")
+    try:
+        _kubeadm(session, f"init --skip-token-print --skip-certificate-key-print{skip}")
+    except ConnectionLost:
+        raise  # kubeadm goes on without us
+    except Refusal:
+        with suppress(Refusal):
+            _note_outcome(session)
+        raise
+    _note_outcome(session)
+
+
+def _note_outcome(session: Session) -> None:
+    """Also after a failure, or a cluster that the user then makes by hand would pass for ours."""
     session.forget_cluster()
     session.forget()
     if _lacks_authorities(session):
         _note_authorities(session)
+    elif not node_state(session).cluster.present:
+        with _files.recording(session) as record:
+            record.cluster = None
 
 
 def _lacks_authorities(session: Session) -> bool:

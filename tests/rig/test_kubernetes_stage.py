@@ -10,11 +10,13 @@ import pytest
 
 from lab.programs import KUBERNETES_VERSION
 from lab.rig import Card
+from lab.standin.pki import Authority
 from pyinfra_kubevirt.hostplan import paths
+from pyinfra_kubevirt.hostplan.kubeadm import CA
 from tests.rig.apt_repository import point_at, served
 from tests.rig.expect import quiet, refused, succeeded
 
-STAGE = "deploys/s02_kubernetes.py"
+STAGE, RESET = "deploys/s02_kubernetes.py", "deploys/reset.py"
 KUBECONFIG, BESIDE = "/home/ubuntu/.kube/config", "/home/ubuntu/.kube/pyinfra-kubevirt.conf"
 TOKEN = "abcdef.0123456789abcdef"
 
@@ -74,6 +76,8 @@ def test_preview_install_and_quiet_rerun(rig, host, repository):
     # The lock, the snapshot, admin.conf, and three facts of these stages.
     assert len(host.commands()) - commands == 6
     refused(rig.pyinfra(STAGE, kubernetes_version="1.35.0"), "kubernetes-version-differs")
+    waived = {"kubernetes_version": "1.34.30", "waived_findings": "kubernetes-version-differs"}
+    refused(rig.pyinfra(STAGE, **waived), "kubernetes-version-differs")
     refused(rig.pyinfra(*both, pod_cidr="10.200.0.0/16"), "cluster-different")
     assert host.contents() == built
 
@@ -106,12 +110,51 @@ def test_a_failed_init_is_resumed_and_its_token_never_shown(rig, host):
         rig.pyinfra(STAGE, "-vvv", "--diff", kubeadm_overrides=overrides), "kubeadm-failed"
     )
     assert "could not create ***" in output and TOKEN not in output
+    ours = host.path(CA).read_text()
+    host.write(CA, Authority(rig.folder / "made-by-hand").certificate.read_text())
+    refused(rig.pyinfra(RESET, confirm_reset=host.name), "cluster-not-ours")
+    host.write(CA, ours)
     host.path("/run/rig/failing-init").unlink()
     assert "finish the `kubeadm init`" in succeeded(rig.pyinfra(STAGE, kubeadm_skip_phases=None))
     assert json.loads(host.path(paths.RECORD).read_text())["cluster"]["origin"] == "created"
     # This cluster never has the add-ons, as after a kill in init's last phase.
     succeeded(rig.pyinfra(STAGE, kubeadm_skip_phases="addon/coredns"))
     assert host.calls("kubeadm")[-1].startswith("kubeadm init phase addon kube-proxy")
+
+
+def test_an_init_that_left_nothing_claims_no_later_cluster(rig, host):
+    stand_in = host.path("/run/rig/kubeadm-stand-in")
+    stand_in.write_text('#!/bin/sh\n[ "$1" = config ]\n')
+    refused(rig.pyinfra(STAGE), "kubeadm-failed")
+    host.prepare("cp -r /run/rig/kubernetes /etc/")
+    refused(rig.pyinfra(RESET, confirm_reset=host.name), "cluster-not-ours")
+
+
+def test_a_write_that_is_cut_short_leaves_the_old_file_whole(rig, host):
+    succeeded(rig.pyinfra(STAGE))
+    wanted = host.path(paths.MODULES).read_text()
+    host.write(paths.MODULES, "edited\n")
+    before = host.contents()
+    half = '#!/bin/sh\n[ "$1" = -d ] || exec /usr/bin/base64 "$@"\nprintf half; exit 1\n'
+    host.write("/usr/local/sbin/base64", half)
+    host.path("/usr/local/sbin/base64").chmod(0o755)
+    refused(rig.pyinfra(STAGE), "command-failed")
+    assert host.contents() == before
+    host.path("/usr/local/sbin/base64").unlink()
+    succeeded(rig.pyinfra(STAGE))
+    assert host.path(paths.MODULES).read_text() == wanted
+
+
+def test_a_reset_leaves_the_packages_that_other_software_needs(rig, host):
+    succeeded(rig.pyinfra(STAGE))
+    host.path("/run/containerd/io.containerd.runtime.v2.task/moby").mkdir(parents=True)
+    status = host.path("/var/lib/dpkg/status")
+    mine = "Package: mine\nStatus: install ok installed\nVersion: 1\nArchitecture: all\n"
+    status.write_text(f"{status.read_text()}{mine}Depends: curl\nMaintainer: x\nDescription: x\n")
+    host.write("/var/lib/dpkg/info/mine.list", "")
+    succeeded(rig.pyinfra(RESET, confirm_reset=host.name))
+    assert packages_on(host).keys() == {"containerd", "curl", "mine"}
+    assert host.path("/run/rig/units/containerd.active").exists()
 
 
 def test_a_misspelt_override_never_reaches_init(rig, host):

@@ -15,7 +15,9 @@ def names_are_distinct(session: Session) -> None:
     """Two hosts with one node name would take each other's pods, proofs and disks."""
     reached = {peer.host for peer in session.peers}
     if session.settings.builds_cluster:
-        reached.add(session.control_plane.host)
+        # Those steps that need it say so. A worker's reset can do without.
+        with suppress(Refusal):
+            reached.add(session.control_plane.host)
 
     def name_of(member: Session) -> str | None:
         # A host that cannot be looked at fails by itself, and alone.

@@ -1,0 +1,90 @@
+"""Resets of a worker that has lost touch with its cluster, and its guest's place. In order."""
+
+import pytest
+
+from lab.rig import Card, make_qcow2, wait_until
+from lab.standin.pki import Authority
+from lab.standin.processes import free_port
+from pyinfra_kubevirt.hostplan import paths
+from pyinfra_kubevirt.hostplan.kept import POLICY
+from pyinfra_kubevirt.hostplan.kubeadm import ADMIN_CONF, CA
+from tests.rig.apt_repository import bare_rig
+from tests.rig.expect import refused, succeeded
+from tests.rig.test_workers import IMAGE, RESET, SITE, guest, replaced, state_folder
+
+KUBELET_CERTIFICATE = "/var/lib/kubelet/pki/kubelet-client-current.pem"
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with bare_rig({"plane": [], "worker": [Card()]}) as rig:
+        for host in rig.hosts:
+            make_qcow2(host.path(IMAGE))
+        rig.data["windows_vm_image_remote_path"] = IMAGE
+        succeeded(rig.pyinfra(SITE))
+        yield rig
+
+
+def test_the_disk_lands_on_the_node_with_the_card(rig):
+    assert guest(rig)["status"]["nodeName"] == "worker"
+    assert rig.volume("windows-disk", "vms").is_relative_to(rig.hosts[1].root)
+
+
+def test_a_host_that_has_changed_its_name_is_not_reset_under_the_new_one(rig):
+    certificate, _ = rig.server.authority.issue("system:node:old-name", "old-name")
+    with replaced(rig.hosts[1], KUBELET_CERTIFICATE, certificate.read_text()):
+        output = refused(rig.pyinfra(RESET, confirm_reset="worker"), "cluster-different")
+    assert "Set node_name to old-name" in output
+
+
+def test_a_rebuilt_control_plane_is_not_asked_about_an_old_worker(rig):
+    theirs = Authority(rig.folder / "rebuilt").certificate.read_text()
+    with replaced(rig.hosts[0], CA, theirs):
+        output = succeeded(rig.pyinfra(RESET, "--dry", confirm_reset="worker"))
+    assert "[disks-unverified]" in output and state_folder(rig).name in output
+    assert "shut down vms/windows" not in output
+
+
+def test_disks_that_only_the_absent_cluster_could_name_stop_the_reset(rig):
+    data = {"confirm_reset": "worker", "storage_provisioner": "hostpath"}
+    with replaced(rig.hosts[0], ADMIN_CONF, ""):
+        refused(rig.pyinfra(RESET, **data), "disks-unknown")
+        succeeded(rig.pyinfra(RESET, "--dry", waived_findings="disks-unknown", **data))
+    assert not rig.hosts[1].calls("kubeadm reset")
+
+
+def test_a_worker_is_reset_with_its_control_plane_dead_and_keeps_its_disk(rig, monkeypatch):
+    plane, worker = rig.hosts
+    disk, state = rig.volume("windows-disk", "vms"), state_folder(rig)
+    monkeypatch.setitem(plane.data, "ssh_port", free_port(plane.address))
+    assert "[node-remains]" in refused(
+        rig.pyinfra(RESET, "--limit", "worker", confirm_reset="worker")
+    )
+    assert worker.calls("kubeadm reset")
+    for folder in (disk.parent, state):
+        assert folder.exists() and folder.name in worker.path(paths.KEPT_DISKS).read_text()
+
+
+def test_a_guest_is_not_made_anew_elsewhere_while_the_host_of_its_kept_disk_fails(rig):
+    rig.api.delete("VirtualMachine", "windows", "vms")
+    wait_until(lambda: not (rig.api.list("VirtualMachine") or guest(rig)), "the guest to go")
+    for volume in rig.api.list("PersistentVolume"):
+        rig.api.patch(
+            "PersistentVolume", volume["metadata"]["name"], None, {"spec": {POLICY: "Retain"}}
+        )
+    for volume in rig.api.list("DataVolume"):
+        rig.api.delete("DataVolume", volume["metadata"]["name"], "vms")
+    rig.api.delete("Node", "worker")
+    rig.hosts[1].write("/run/rig/failing-join", "the kubelet is unhealthy")
+    refused(rig.pyinfra(SITE, windows_vm_gpus=0), "kubeadm-failed")
+    assert rig.api.list("VirtualMachine") == rig.api.list("DataVolume") == []
+
+
+def test_only_the_named_hosts_disks_are_deleted_and_in_the_same_run(rig):
+    plane, worker = rig.hosts
+    plane.data["guests"] = [{"name": "own", "image_remote_path": IMAGE, "gpus": 0}]
+    refused(rig.pyinfra(SITE), "kubeadm-failed")
+    own = rig.volume("own-disk", "vms")
+    [kept] = worker.path(paths.LOCAL_PATH).glob("*_windows-disk")
+    succeeded(rig.pyinfra(RESET, confirm_reset=["plane", "worker"], confirm_delete_disks="plane"))
+    assert (own.parent.exists(), (kept / "disk.img").exists()) == (False, True)
