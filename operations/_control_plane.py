@@ -6,6 +6,7 @@ from pyinfra_kubevirt.facts.kubeadm import KUBECONFIGS
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hostplan import kubeadm
 from pyinfra_kubevirt.kube.wait import wait_ready
+from pyinfra_kubevirt.manifests.common import CONTROL_PLANE
 from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.operations import _files, _join
 from pyinfra_kubevirt.operations._bundles import upstream
@@ -22,8 +23,6 @@ from pyinfra_kubevirt.runtime import (
     on_control_plane,
     step,
 )
-
-_CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 
 
 def obstacles(session: Session) -> list[Finding]:
@@ -61,10 +60,10 @@ def schedulable(session: Session) -> Steps:
     overrides = session.settings.kubeadm_overrides
     if dig(overrides, "InitConfiguration", "nodeRegistration", "taints"):
         return
-    if any(taint["key"] == _CONTROL_PLANE for taint in dig(node, "spec", "taints", default=[])):
-        yield Change(f"remove the taint {_CONTROL_PLANE} from node {ref.name}")
+    if any(taint["key"] == CONTROL_PLANE for taint in dig(node, "spec", "taints", default=[])):
+        yield Change(f"remove the taint {CONTROL_PLANE} from node {ref.name}")
         taints = dig(session.cluster.get(ref), "spec", "taints", default=[])
-        kept = [taint for taint in taints if taint["key"] != _CONTROL_PLANE]
+        kept = [taint for taint in taints if taint["key"] != CONTROL_PLANE]
         session.cluster.patch(ref, {"spec": {"taints": kept}})
 
 

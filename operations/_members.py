@@ -47,7 +47,7 @@ def turn_to_reboot(session: Session, guests: list[str], has_cluster: bool) -> It
 
 
 def wait_until_back(session: Session, guests: list[str]) -> None:
-    """Before the next host goes down. It goes ahead in the end, whatever became of this one."""
+    """Before the next host goes down. It goes ahead in the end, as this one has booted."""
     node = Ref("v1", "Node", session.node_name)
 
     def probe() -> Status:

@@ -76,13 +76,24 @@ def _reboot_in_turn(session: Session, guests: list[str], because: str, boot_id: 
             # The wait can be long, and a guest may have started here meanwhile.
             session.forget()
             guests = _guests(session)
-            if hindrances := _hindrances(session, guests):
+            if hindrances := [*_hindrances(session, guests), *_another_is_down(session)]:
                 raise _pending(because, hindrances)
         if guests:
             shut_down_for_reboot(session)
-        _reboot(session, boot_id)
+        try:
+            _reboot(session, boot_id)
+        except Refusal:
+            if is_in_line:
+                session.roster.lost_in_reboot = session.host.name
+            raise
         if is_in_line:
             wait_until_back(session, guests)
+
+
+def _another_is_down(session: Session) -> Iterator[Finding]:
+    if name := session.roster.lost_in_reboot:
+        problem = f"{name} has not come back from its reboot, and this host might not either"
+        yield Finding("reboot-not-allowed", problem, f"Mend {name} first.")
 
 
 def _pending(because: str, hindrances: list[Finding]) -> Refusal:

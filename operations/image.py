@@ -79,9 +79,7 @@ def object_store(session: Session) -> Steps:
     )
     # A claim's class cannot change.
     kept = dig(_live(session, minio.CLAIM), "spec", "storageClassName")
-    objects = minio.object_store(
-        settings.minio_image, credentials, settings.vm_namespace, kept or settings.volume_class
-    )
+    objects = minio.object_store(settings, credentials, kept or settings.volume_class)
     yield from converge(session, [namespace(settings.vm_namespace), *objects])
 
 

@@ -66,6 +66,8 @@ def test_no_marker_is_found():
             rig.run("pyinfra-kubevirt", "doctor", rig.inventory(**by_minio)),
         ]
         output = "".join(map(succeeded, runs))
+        [store] = rig.api.list("Pod", "minio")
+        assert store["spec"]["nodeName"] == "plane", "a worker can be removed"
         key = yaml.safe_load(rig.server.kubeconfig.read_text())["users"][0]["user"][
             "client-key-data"
         ]

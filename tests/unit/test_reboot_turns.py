@@ -16,7 +16,7 @@ def events(monkeypatch):
 
     def noting(what):
         def note(session, *_):
-            events.append(f"{session.name} {what}")
+            events.append(f"{session.host.name} {what}")
             gevent.sleep(0.01)
 
         return note
@@ -34,10 +34,12 @@ def events(monkeypatch):
 
 
 def hosts(**guests):
-    roster = SimpleNamespace(hosts=list(guests), rebooting=RLock())
+    roster = SimpleNamespace(hosts=list(guests), rebooting=RLock(), lost_in_reboot=None)
     shared = {"roster": roster, "may_stop": True, "progress": str, "forget": str}
     return [
-        SimpleNamespace(name=name, guests=its, is_worker=name != "plane", **shared)
+        SimpleNamespace(
+            host=SimpleNamespace(name=name), guests=its, is_worker=name != "plane", **shared
+        )
         for name, its in guests.items()
     ]
 
@@ -67,3 +69,15 @@ def test_a_guest_that_starts_during_the_wait_does_not_lose_power(events, may_sto
         assert events[3:] == ["plane stops", "plane boots", "plane is back"]
     else:
         assert (events[3:], runs[1].value) == ([], ["reboot-pending", "guests-running"])
+
+
+def test_after_a_host_that_does_not_come_back_the_next_keeps_its_guests_running(
+    events, monkeypatch
+):
+    def never_back(*_):
+        raise Refusal.of("reboot-timeout", "", "")
+
+    monkeypatch.setattr(_reboot, "_reboot", never_back)
+    outcomes = list(map(reboot, hosts(a=["vms/a"], b=["vms/b"])))
+    assert outcomes == [["reboot-timeout"], ["reboot-pending", "reboot-not-allowed"]]
+    assert events == ["a stops"]

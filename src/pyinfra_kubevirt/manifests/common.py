@@ -5,6 +5,7 @@ from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 
 MANAGED = {"app.kubernetes.io/managed-by": "pyinfra-kubevirt"}
 HOSTNAME = "kubernetes.io/hostname"
+CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 
 
 def is_ours(obj: Object) -> bool:

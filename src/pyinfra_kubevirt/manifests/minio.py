@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from pyinfra_kubevirt.manifests.common import namespace
+from pyinfra_kubevirt.manifests.common import CONTROL_PLANE, namespace
 from pyinfra_kubevirt.manifests.secrets import secret
 from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.settings import Settings
 
 NAMESPACE = "minio"
 PORT = 9000
@@ -24,7 +25,7 @@ class Credentials:
 
 
 def object_store(
-    image: str, credentials: Credentials, vm_namespace: str, storage_class: str | None = None
+    settings: Settings, credentials: Credentials, storage_class: str | None
 ) -> list[Object]:
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "100Gi"}}}
     port = {"name": "s3", "port": PORT, "targetPort": PORT}
@@ -32,11 +33,11 @@ def object_store(
         namespace(NAMESPACE),
         secret(ROOT_SECRET, {USER_KEY: credentials.user, PASSWORD_KEY: credentials.password}),
         secret(
-            Ref("v1", "Secret", _IMPORT_SECRET, vm_namespace),
+            Ref("v1", "Secret", _IMPORT_SECRET, settings.vm_namespace),
             {"accessKeyId": credentials.user, "secretKey": credentials.password},
         ),
         CLAIM.stub(spec=claim | ({"storageClassName": storage_class} if storage_class else {})),
-        _deployment(image),
+        _deployment(settings),
         SERVICE.stub(spec={"selector": _LABELS, "ports": [port]}),
     ]
 
@@ -49,14 +50,14 @@ def s3_source(address: str, key: str) -> Object:
     return {"s3": {"url": f"{bucket_url(address)}/{key}", "secretRef": _IMPORT_SECRET}}
 
 
-def _deployment(image: str) -> Object:
+def _deployment(settings: Settings) -> Object:
     from_secret = [
         {"name": key, "valueFrom": {"secretKeyRef": {"name": ROOT_SECRET.name, "key": key}}}
         for key in (USER_KEY, PASSWORD_KEY)
     ]
     container = {
         "name": "minio",
-        "image": image,
+        "image": settings.minio_image,
         # No command: forks give the binary other names.
         "args": ["server", "/data"],
         "env": [
@@ -85,6 +86,9 @@ def _deployment(image: str) -> Object:
         "containers": [container],
         "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "minio"}}],
     }
+    if settings.builds_cluster:
+        # A worker can be removed, and would take the volume with it.
+        pod["nodeSelector"] = {CONTROL_PLANE: ""}
     return Ref("apps/v1", "Deployment", "minio", NAMESPACE).stub(
         spec={
             "replicas": 1,

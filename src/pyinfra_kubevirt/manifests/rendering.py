@@ -72,9 +72,7 @@ def _of_host(view: View) -> Iterator[Object]:
     yield from for_cards
     if settings.uses_minio:
         unknown = minio.Credentials("", "")
-        yield from minio.object_store(
-            settings.minio_image, unknown, settings.vm_namespace, settings.volume_class
-        )
+        yield from minio.object_store(settings, unknown, settings.volume_class)
     for guest in settings.all_guests:
         yield from _of_guest(settings, guest, guest_request(view, guest))
 

@@ -45,6 +45,8 @@ class Roster:
         self.put_off: list[Callable[[], None]] = []
         """Waits that are still owed. The host that began one may not be the one to finish it."""
         self.rebooting, self.placing = RLock(), RLock()
+        self.lost_in_reboot: str | None = None
+        """A host whose turn it was, and that did not come back."""
         self.homes: dict[bool, dict[str, Host | Finding | None]] = {}
         """Where each guest lives, as the preview found (True) and as the real run did."""
         self.stage_settings: dict[str, tuple[Host, Settings]] = {}
