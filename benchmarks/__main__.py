@@ -19,7 +19,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         rows += listing_rows(Path(folder), options.rounds)
     if not options.one_host:
-        rows += [*growth.host_rows(), *growth.memory_rows()]
+        rows += [*growth.host_rows(options.rounds), *growth.memory_rows()]
     print(f"{'Measure':<46}{'Result (median, range)':<52}Target")
     for row in rows:
         verdict = {True: ": holds", False: ": MISSED", None: ""}[row.holds]

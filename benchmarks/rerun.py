@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.baseline import Baseline
-from benchmarks.timing import Cost, Row, Series, cost_of, say
+from benchmarks.timing import Cost, Row, Series, cost_of, memory_row, say
 from lab.rig import Card, Rig, make_qcow2, wait_until
 from lab.rig.relay import Relay
 from lab.standin.objects import new
@@ -52,6 +52,7 @@ class Rerun:
                 "First install, with nothing slow to await",
                 f"{first.seconds:.1f} s, with {first.cpu_seconds:.1f} s of controller CPU",
             )
+            yield memory_row("  controller memory", first.megabytes)
             lag = Series(self._lag(number) for number in range(self.rounds))
             yield Row(
                 "From readiness to the end of a wait", str(lag), "under 1 s", max(lag.values) < 1
@@ -61,15 +62,27 @@ class Rerun:
         inventory = self.rig.inventory(**connection)
         return cost_of(partial(self.rig.start, "pyinfra", flag, inventory, "deploys/site.py"))
 
+    def _site_after_its_prompt(self) -> Cost:
+        enter = self.rig.folder / "enter"
+        enter.write_text("\n")
+        with enter.open() as keys:
+            command = ("pyinfra", self.rig.inventory(), "deploys/site.py")
+            return cost_of(partial(self.rig.start, *command, stdin=keys))
+
+    def _deploy_of(self, source: str) -> Cost:
+        deploy = self.rig.folder / "least.py"
+        deploy.write_text(source)
+        return cost_of(partial(self.rig.start, "pyinfra", "-y", self.rig.inventory(), deploy))
+
     def _side_by_side(self, far: dict[str, Any]) -> Iterator[Row]:
         rig, host, baseline = self.rig, self.rig.hosts[0], Baseline(self.rig)
-        nothing = rig.folder / "nothing.py"
-        nothing.touch()
         runs = {
             "ours": lambda: self._site({}),
             "ours far": lambda: self._site(far),
             "dry": lambda: self._site({}, "--dry"),
-            "floor": lambda: cost_of(partial(rig.start, "pyinfra", "-y", rig.inventory(), nothing)),
+            "prompted": self._site_after_its_prompt,
+            "floor": lambda: self._deploy_of(""),
+            "imports": lambda: self._deploy_of("import pyinfra_kubevirt.deploys"),
             "theirs": lambda: cost_of(partial(baseline.start, {})),
             "theirs far": lambda: cost_of(partial(baseline.start, far)),
         }
@@ -94,9 +107,11 @@ class Rerun:
         yield Row("Rerun of site", str(times["ours"]))
         yield Row("  the baseline", f"{times['theirs']}, {commands['theirs']} SSH commands")
         yield Row("  pyinfra with an empty deploy", str(times["floor"]))
+        yield Row("  and with our imports", str(times["imports"]))
         yield Row("  speed-up", f"{speedup:.1f} times", "20 times", speedup >= 20)
         yield Row("  SSH commands", str(commands["ours"]), "at most 10", commands["ours"] <= 10)
         yield Row("  API writes", str(writes["ours"]), "none", writes["ours"] == 0)
+        yield Row("Rerun without -y", f"{times['prompted']}, {commands['prompted']} SSH commands")
         yield Row("Rerun at 30 ms", str(times["ours far"]))
         yield Row("  the baseline", str(times["theirs far"]))
         yield Row("  against loopback", f"{slowdown:.2f} times", "at most 1.5", slowdown <= 1.5)

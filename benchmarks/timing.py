@@ -61,5 +61,9 @@ class Row:
     holds: bool | None = None
 
 
+def memory_row(measure: str, megabytes: float) -> Row:
+    return Row(measure, f"{megabytes:.0f} MB", "under 250 MB", megabytes < 250)
+
+
 def say(message: str) -> None:
     print(f"bench: {message}", file=sys.stderr, flush=True)
