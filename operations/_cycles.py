@@ -6,7 +6,7 @@ from contextlib import suppress
 from pyinfra_kubevirt.checks.guest_runtime import cards_came_back, holds_its_cards, no_agent
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.manifests.guest import instance_of
-from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations import _power
 from pyinfra_kubevirt.operations._runtime import cards_of, host_of, runs_elsewhere, wait_for_agent
 from pyinfra_kubevirt.providers import provider_of
@@ -16,14 +16,22 @@ from pyinfra_kubevirt.settings.guests import Guest
 
 _COLUMNS = ("cycle", "shutdown", "start", "agent", "cards")
 _RESET_SECONDS = 3
+# After a kill, it tells the next run that the guest runs only because we started it.
+_FOUND_STOPPED = "pyinfra-kubevirt/found-stopped"
 
 
 def run_cycles(session: Session, guest: Guest, ref: Ref) -> None:
     """Leaves the guest running or stopped, as it was found, whatever happens."""
     client, vm = session.cluster, _power.existing(session, ref)
-    was_running = _power.is_owed_a_start(vm) or not _power.is_stopped(
-        vm, client.get(instance_of(ref))
+    was_running = not dig(vm, "metadata", "annotations", _FOUND_STOPPED) and (
+        _power.is_owed_a_start(vm) or not _power.is_stopped(vm, client.get(instance_of(ref)))
     )
+
+    def note_stopped(value: str | None) -> None:
+        if not was_running:
+            client.patch(ref, {"metadata": {"annotations": {_FOUND_STOPPED: value}}})
+
+    note_stopped("true")
     rows: list[tuple[str, ...]] = []
     try:
         vmi, addresses, _ = _bring_up(session, guest, ref)
@@ -36,11 +44,13 @@ def run_cycles(session: Session, guest: Guest, ref: Ref) -> None:
             rows.append((str(number), down, *timings, " ".join(addresses) or "-"))
         if not was_running:
             _bring_down(session, guest, ref, vmi, addresses)
+            note_stopped(None)
     except (Refusal, Interrupted):
         # The first failure is the one to report.
         with suppress(Refusal):
             if not was_running:
                 _power.stop(session, ref)
+                note_stopped(None)
             elif _power.is_owed_a_start(client.get(ref)):
                 _power.keep_promise(session, ref)
         raise

@@ -144,12 +144,14 @@ def _wait(session: Session, probe: Callable[[], Status]) -> None:
     if not session.sees_host:
         drivers = provider_of(session.settings).drivers
         remedy = f"Check the id, and that the cards are {drivers}. {remedy}"
+    # With nothing to watch, a wait looks often.
+    nodes = session.node_names if provider_of(session.settings).shows_on_node else ()
     wait_until(
         session.cluster,
         probe,
         what="the node to offer the cards",
         timeout=session.settings.wait_timeout,
-        wake_on=[Ref("v1", "Node", name) for name in session.node_names[:1]],
+        wake_on=[Ref("v1", "Node", name) for name in nodes],
         code="not-advertised",
         remedy=remedy,
     )

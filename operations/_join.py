@@ -62,6 +62,9 @@ def join(session: Session) -> Steps:
         raise Refusal(_no_cluster(session))
     if plan.has_joined(state.cluster) and (is_coming or _node(session)):
         yield from kubelet_runs(session, mends=("node-not-ready",))
+        if not is_coming and _tokens(session):
+            yield Change("delete the token that an interrupted join left")
+            _delete_tokens(session)
         return
     is_resumed = bool(state.cluster.authorities)
     session.plan(*_MENDS)
@@ -81,12 +84,7 @@ def join(session: Session) -> Steps:
 
 def _join_with_a_token(session: Session, cluster: ClusterFiles, *, is_resumed: bool) -> None:
     client, node, token = session.cluster, session.node_name, plan.Token.random()
-    # Those of a killed run would otherwise be good until they expire.
-    for earlier in client.list(
-        "v1", "Secret", "kube-system", fields="type=bootstrap.kubernetes.io/token"
-    ):
-        if plan.is_token_for(earlier, node):
-            client.delete(Ref.of(earlier))
+    _delete_tokens(session)
     seconds = session.control_plane.shell.read("date +%s", doing="reading the clock")
     config = yamlio.dump_all([plan.configuration(session.settings, node, cluster, token)])
     try:
@@ -98,6 +96,18 @@ def _join_with_a_token(session: Session, cluster: ClusterFiles, *, is_resumed: b
             client.delete(token.ref)
         except Refusal as refusal:
             session.log(f"The token could not be deleted. It expires by itself.\n{refusal}")
+
+
+def _tokens(session: Session) -> list[Object]:
+    of_type = "type=bootstrap.kubernetes.io/token"
+    tokens = session.cluster.list("v1", "Secret", "kube-system", fields=of_type)
+    return [each for each in tokens if plan.is_token_for(each, session.node_name)]
+
+
+def _delete_tokens(session: Session) -> None:
+    """Those of a killed run would otherwise be good until they expire."""
+    for token in _tokens(session):
+        session.cluster.delete(Ref.of(token))
 
 
 def _run_kubeadm(session: Session, config: str, ignored: tuple[str, ...]) -> None:

@@ -27,6 +27,8 @@ def host(session: Session, checks: Sequence[host_checks.HostCheck]) -> None:
 @check
 def stack(session: Session) -> None:
     """Judge the host and the cluster, then sum up what was seen."""
+    if session.in_site and session.run_follows:
+        return  # what is still starting gets its time in the run, which then judges it
     place_guests(session)
     state, settings = session.host_state, session.settings
     cluster = survey(

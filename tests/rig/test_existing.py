@@ -8,10 +8,12 @@ import pytest
 import yaml
 
 from lab import xrdp
-from lab.rig import Card, Rig, make_qcow2
+from lab.rig import Card, Rig, make_qcow2, wait_until
+from lab.standin.objects import new
+from lab.standin.processes import end
 from tests.rig import theirs
 from tests.rig.expect import lifecycle, refused, succeeded
-from tests.rig.remote import Remote
+from tests.rig.remote import Remote, inventory
 
 SITE, STORAGE = "deploys/site.py", "deploys/s03_storage.py"
 QAT = {"pciVendorSelector": "8086:6f50", "resourceName": "intel.com/qat"}
@@ -51,6 +53,22 @@ def kubeconfig_with(rig, path, user):
     )
     path.write_text(yaml.safe_dump(config))
     return {"kubeconfig": str(path), "kube_context": "other"}
+
+
+def test_a_second_run_from_this_controller_names_the_first(rig, remote, tmp_path):
+    service = new(
+        "Service", "unserved", "default", spec={"type": "LoadBalancer", "ports": [{"port": 80}]}
+    )
+    deploy = tmp_path / "wait.py"
+    deploy.write_text(
+        f"from pyinfra_kubevirt.operations import manifest\nmanifest.apply([{service}])"
+    )
+    run = rig.start("pyinfra", "-y", inventory(rig), deploy)
+    wait_until(lambda: rig.api.get("Service", "unserved", "default"), "the first run")
+    assert f"pid {run.pid}" in refused(remote.pyinfra(STORAGE), "host-locked")
+    end(run)
+    rig.api.delete("Service", "unserved", "default")
+    succeeded(remote.pyinfra(STORAGE))
 
 
 def test_site_uses_what_is_there_and_streams_the_image(rig, remote):

@@ -183,6 +183,12 @@ def test_a_stopped_guest_stays_stopped_through_reruns_and_cycles(rig):
     assert re.search(rf"\n +1( +[\d.]+ s){{3}} +{CARD}", output)
     assert instance(rig) is None
     refused(rig.pyinfra(RUNTIME), "guest-not-running")
+    rig.faults.set(no_agent=True)
+    kill_at(rig, "virtualmachines/start", CYCLES, lifecycle_cycles=1)
+    rig.faults.clear()
+    wait_until(lambda: running(rig), "the guest that the killed run started")
+    succeeded(rig.pyinfra(CYCLES, lifecycle_cycles=1))
+    assert instance(rig) is None
     power(rig, "start")
 
 

@@ -117,6 +117,10 @@ def test_grub_keeps_the_users_options_and_is_left_alone_when_ours_do_not_arrive(
     refused(rig.pyinfra(STAGE, allow_reboot=True), "grub-failed")
     assert (host.path(paths.GRUB_CONFIG).read_text(), host.reboots) == (menu, 0)
 
+    host.write("/etc/default/grub.d/zzz.cfg", "exit 1\n")
+    assert "grub-mkconfig failed" in refused(rig.pyinfra(STAGE, allow_reboot=True), "grub-failed")
+    assert (host.path(paths.GRUB_CONFIG).read_text(), host.reboots) == (menu, 0)
+
     host.path("/etc/default/grub.d/zzz.cfg").unlink()
     succeeded(rig.pyinfra(STAGE, allow_reboot=True))
     options = host.path(paths.GRUB_CONFIG).read_text().partition(" ro ")[2].splitlines()[0]

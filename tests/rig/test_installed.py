@@ -91,7 +91,7 @@ def test_another_project_imports_the_stages(rig, installed, tmp_path):
     assert "Snapshot" in json.dumps(rig.api.get("KubeVirt", "kubevirt", "kubevirt")["spec"])
 
 
-def test_site_runs_from_a_git_install(tmp_path):
+def test_site_runs_from_a_git_install_where_sudo_wants_a_password(tmp_path):
     source, target, project = (tmp_path / name for name in ("source", "target", "project"))
     copy_of_the_source(source)
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
@@ -109,7 +109,8 @@ def test_site_runs_from_a_git_install(tmp_path):
     )
     with bare_rig({"gpu1": [Card(driver="nouveau")]}) as rig:
         env = os.environ | {"PYTHONPATH": str(target), "HOME": str(rig.home)}
-        inventory = rig.inventory(allow_reboot=True)
+        rig.hosts[0].require_sudo_password("sesame")
+        inventory = rig.inventory(allow_reboot=True, _sudo_password="sesame")
         output = succeeded(
             finish(rig.start("pyinfra", "-y", inventory, "deploy.py", cwd=project, env=env))
         )

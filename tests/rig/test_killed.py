@@ -1,6 +1,7 @@
 """Site and reset, killed at every change, end where an undisturbed run does."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -11,8 +12,9 @@ from tests.rig.expect import succeeded
 from tests.rig.killing import killed_at_each_change
 
 SITE, RESET, IMAGE = "deploys/site.py", "deploys/reset.py", "/srv/windows.qcow2"
-KINDS = """ConfigMap DaemonSet DataVolume Deployment KubeVirt Namespace Service StorageClass
+NAMED = """ConfigMap DaemonSet DataVolume Deployment KubeVirt Namespace Service StorageClass
 VirtualMachine VirtualMachineInstance"""
+COUNTED = ("PersistentVolume", "PersistentVolumeClaim", "Secret")
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +45,17 @@ def host_state(rig):
 
 
 def cluster_state(rig):
-    return {
+    named = {
         (
             kind,
             each["metadata"].get("namespace"),
             each["metadata"]["name"],
             each.get("status", {}).get("phase"),
         )
-        for kind in KINDS.split()
+        for kind in NAMED.split()
         for each in rig.api.list(kind)
     }
+    return named, {kind: len(rig.api.list(kind)) for kind in COUNTED}
 
 
 def killed(rig, deploy, **data):
@@ -65,7 +68,11 @@ def killed(rig, deploy, **data):
 def test_site(rigs):
     calm, troubled = rigs
     undisturbed = succeeded(calm.pyinfra(SITE))
-    assert len(killed(troubled, SITE)) >= undisturbed.count("] Will ") - 3 > 15
+    assert len(killed(troubled, SITE)) >= undisturbed.count("] Will ") > 15
+    image = troubled.hosts[0].path(IMAGE)
+    subprocess.run(
+        ["qemu-img", "compare", image, troubled.volume("windows-disk", "vms")], check=True
+    )
     assert host_state(troubled) == host_state(calm)
     assert cluster_state(troubled) == cluster_state(calm)
     assert troubled.api.list("Pod", "pyinfra-kubevirt") == []
@@ -79,6 +86,7 @@ def test_reset(rigs):
     assert len(killed(troubled, RESET, confirm_reset="gpu1")) >= 7
     assert host_state(troubled) == host_state(calm)
     assert disk.read_bytes() == content
-    assert calm.api.list("KubeVirt") == []
+    for kind in ("KubeVirt", "DataVolume", "PersistentVolume"):
+        assert troubled.api.list(kind) == calm.api.list(kind) == []
     kept = json.loads(troubled.hosts[0].path(paths.KEPT_DISKS).read_text())["disks"]
     assert sorted(each["name"][:7] for each in kept) == ["golden-", "persist", "windows"]

@@ -1,15 +1,19 @@
 """Site on a control plane and two workers, from bare hosts to a reset. The tests run in order."""
 
 import json
+import signal
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 import pytest
 
 from lab.rig import Card, make_qcow2
+from lab.rig.running import finish
 from lab.standin.pki import Authority
 from pyinfra_kubevirt.cluster_state import SELECTED_NODE
 from pyinfra_kubevirt.hostplan import kept, paths
 from pyinfra_kubevirt.hostplan.files import File
+from pyinfra_kubevirt.hostplan.join import Token
 from pyinfra_kubevirt.hostplan.kubeadm import ADMIN_CONF, CA, KUBELET_CONF
 from pyinfra_kubevirt.manifests.common import MANAGED
 from pyinfra_kubevirt.manifests.volumes import volume_ref
@@ -24,6 +28,20 @@ HOSTS = {
     "left": [Card(pci_id=L40S, driver="nouveau")],
     "right": [Card(pci_id=RADEON, audio_id="1002:ab28", driver="amdgpu")],
 }
+ONE_IS_SLOW = """
+import time
+from pyinfra_kubevirt.runtime import Change, check, run_as_file, stage, step
+
+@check
+def wait(session):
+    time.sleep(60 if session.host.name == "right" else 0)
+
+@step
+def change(session):
+    yield Change("reboot")
+
+run_as_file(__name__, stage("Two steps")(lambda _: [wait(name="Wait"), change()]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +138,21 @@ def test_adding_a_host_under_limit_changes_nothing_on_the_others(rig):
         record = rig.api.get("ConfigMap", f"proof-{name}", "pyinfra-kubevirt")
         assert json.loads(record["data"]["proof.json"])["cards"][GPU]["pci_id"] == pci_id
     quiet(rig, SITE)
+
+
+def test_the_token_of_a_join_that_outlived_its_run_is_deleted(rig):
+    rig.api.apply(Token.random().as_secret("right", datetime.now(UTC)))
+    assert "Will delete the token" in succeeded(rig.pyinfra("deploys/s02_kubernetes.py"))
+    assert rig.api.list("Secret", "kube-system") == []
+
+
+def test_ctrl_c_also_stops_the_hosts_that_were_waiting(rig, tmp_path):
+    (tmp_path / "deploy.py").write_text(ONE_IS_SLOW)
+    run = rig.start("pyinfra", "-y", rig.inventory(), tmp_path / "deploy.py")
+    next(line for line in run.stdout if "| Wait" in line)
+    next(line for line in run.stdout if "left" in line and "No changes" in line)
+    run.send_signal(signal.SIGINT)
+    assert "Will " not in refused(finish(run), "interrupted")
 
 
 def test_the_doctor_sees_workers_through_their_control_plane(rig):

@@ -35,6 +35,7 @@ _INSTALL = (
 class Dra(Provider):
     name = "NVIDIA's DRA driver"
     drivers = Drivers(VENDOR_DRIVER, VFIO, VENDOR_DRIVER)
+    shows_on_node = False
     moot = BINDING_CODES | {"card-in-use"}
     remedy = "Compare `kubectl get resourceslice -o yaml` with the log of the driver's pod there."
 

@@ -72,6 +72,8 @@ class Provider(ABC):
     """Its devices are alike, come and go, and have other BARs than the card."""
     is_virt_handler = False
     """Whether a restart of virt-handler makes it look at the host again."""
+    shows_on_node = True
+    """Whether what it offers is in the Node's status."""
     moot: frozenset[str] = frozenset()
     """Codes of the host checks that do not apply."""
     remedy: str

@@ -1,13 +1,18 @@
-"""One writer per host: a `flock` held by a process that lives as long as our connection."""
+"""One writer at a time: a `flock` held by a process that lives as long as our connection."""
 
+import fcntl
 import getpass
+import hashlib
 import os
 import socket
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import cache
 from shlex import quote
+from typing import IO
 
 from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.runtime.downloads import cache_folder
 from pyinfra_kubevirt.runtime.link import Stream, read_line
 
 _RUN = "/run/pyinfra-kubevirt.lock"
@@ -33,8 +38,7 @@ class HostLock:
     def __init__(self, open_stream: Callable[[str], Stream]) -> None:
         self._open = open_stream
         self._stream: Stream | None = None
-        started = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
-        self._holder = f"{getpass.getuser()}@{socket.gethostname()} (pid {os.getpid()}, {started})"
+        self._holder = _this_run()
 
     def take(self, log: Callable[[str], None] = lambda _: None) -> bool:
         """Whether it had to wait, so that what was read before may no longer hold."""
@@ -65,3 +69,29 @@ class HostLock:
     def guarding(self, command: str) -> str:
         # -o: a daemon that the command starts must not inherit the lock.
         return command if self._stream is None else f"flock -s -o {_COMMANDS} {command}"
+
+
+@cache
+def lock_on_controller(server: str) -> IO[str]:
+    """For a cluster with no host to hold the lock. The cache keeps it open until we exit."""
+    path = cache_folder("locks") / hashlib.sha256(server.encode()).hexdigest()[:16]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+")
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        problem = f"the lock for {server} is held by {path.read_text()}"
+        raise Refusal.of("host-locked", problem, "Let the other run finish.") from None
+    except OSError as error:
+        remedy = "Set XDG_CACHE_HOME to a folder that you can write to."
+        raise Refusal.of("host-locked", f"cannot take a lock: {error}", remedy) from None
+    file.truncate(0)
+    file.write(_this_run())
+    file.flush()
+    return file
+
+
+def _this_run() -> str:
+    started = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+    return f"{getpass.getuser()}@{socket.gethostname()} (pid {os.getpid()}, {started})"

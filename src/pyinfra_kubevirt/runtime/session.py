@@ -1,5 +1,6 @@
 """What the operations of one host share during a run."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,6 +8,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
+import pyinfra
 from gevent.lock import RLock
 from pyinfra import logger
 from pyinfra.api.arguments import pop_global_arguments
@@ -21,6 +23,7 @@ from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.kube.recall import Recall
 from pyinfra_kubevirt.runtime.access import connect, direct, sees_host
+from pyinfra_kubevirt.runtime.lock import lock_on_controller
 from pyinfra_kubevirt.runtime.progress import Progress
 from pyinfra_kubevirt.runtime.roster import Role, Roster, place_of
 from pyinfra_kubevirt.runtime.shell import Shell
@@ -62,6 +65,11 @@ class Session:
     @property
     def previewing(self) -> bool:
         return not self.host.state.is_executing
+
+    @property
+    def run_follows(self) -> bool:
+        """This is the preview before pyinfra's prompt. It must not refuse what the run awaits."""
+        return self.previewing and pyinfra.is_cli and "--dry" not in sys.argv
 
     @property
     def settings(self) -> Settings:
@@ -141,6 +149,8 @@ class Session:
             if self.shell.lock.take(self.log):
                 self.forget()
                 self.roster.recall.end()
+        else:
+            lock_on_controller(self.cluster.credentials.url)
 
     def fact(self, fact: type[FactBase[T]], *args: object) -> T:
         """A fact, read as root and kept until something changes. Arguments must be hashable."""
@@ -293,7 +303,9 @@ class Session:
             )
 
     def _patience(self) -> float:
-        return min(self.settings.wait_timeout, 10 if self.previewing or self._is_impatient else 600)
+        # A change that is only planned may be the very one that brings the server back.
+        waits = not self.previewing or (self.run_follows and not self.has_pending_changes)
+        return min(self.settings.wait_timeout, 600 if waits and not self._is_impatient else 10)
 
     def _arguments(self) -> dict[str, Any]:
         given = self.host.current_op_global_arguments

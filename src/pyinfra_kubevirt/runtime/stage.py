@@ -18,7 +18,7 @@ from pyinfra.context import ctx_host
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.runtime.admission import names_are_distinct
 from pyinfra_kubevirt.runtime.session import SETTINGS_KEY, SITE_KEY, STAGE_KEY, Session
-from pyinfra_kubevirt.runtime.step import Interrupted, running_operations
+from pyinfra_kubevirt.runtime.step import Interrupted, interruption, running_operations
 from pyinfra_kubevirt.settings import Settings
 
 
@@ -104,6 +104,7 @@ def _interrupt(_signal: int, _frame: FrameType | None) -> None:
     signal.signal(signal.SIGINT, lambda *_: sys.exit(130))
     if not running_operations:
         sys.exit(130)
+    interruption.set()
     loop = gevent.get_hub().loop
     for running in running_operations:
         loop.run_callback_threadsafe(gevent.kill, running, Interrupted)

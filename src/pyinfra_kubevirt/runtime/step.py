@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import gevent
+from gevent.event import Event
 from greenlet import greenlet
 from pyinfra import logger
 from pyinfra.api.arguments import ConnectorArguments
@@ -47,6 +48,8 @@ class Interrupted(BaseException):
 
 
 running_operations: set[greenlet] = set()
+# Set at Ctrl-C, for the hosts that were between two operations.
+interruption = Event()
 
 
 class _Outcome(PyinfraCommand):
@@ -109,6 +112,8 @@ def _as_operation(
         started = time.monotonic()
         running_operations.add(gevent.getcurrent())
         try:
+            if interruption.is_set():
+                raise Interrupted
             with session.progress.shown():
                 session.begin_operation()
                 if function not in _SHARED:
