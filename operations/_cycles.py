@@ -23,15 +23,15 @@ _FOUND_STOPPED = "pyinfra-kubevirt/found-stopped"
 def run_cycles(session: Session, guest: Guest, ref: Ref) -> None:
     """Leaves the guest running or stopped, as it was found, whatever happens."""
     client, vm = session.cluster, _power.existing(session, ref)
-    was_running = not dig(vm, "metadata", "annotations", _FOUND_STOPPED) and (
-        _power.is_owed_a_start(vm) or not _power.is_stopped(vm, client.get(instance_of(ref)))
+    was_running = _power.is_owed_a_start(vm) or not (
+        was_found_stopped(vm) or _power.is_stopped(vm, client.get(instance_of(ref)))
     )
 
     def note_stopped(value: str | None) -> None:
-        if not was_running:
+        if not was_running or was_found_stopped(vm):
             client.patch(ref, {"metadata": {"annotations": {_FOUND_STOPPED: value}}})
 
-    note_stopped("true")
+    note_stopped(None if was_running else "true")
     rows: list[tuple[str, ...]] = []
     try:
         vmi, addresses, _ = _bring_up(session, guest, ref)
@@ -60,6 +60,10 @@ def run_cycles(session: Session, guest: Guest, ref: Ref) -> None:
                 f"\n    {'{:<7}{:>10}{:>10}{:>10}   {}'.format(*row)}" for row in [_COLUMNS, *rows]
             )
             session.log(f"Cycles of guest {guest.name}:{table}")
+
+
+def was_found_stopped(vm: Object) -> bool:
+    return bool(dig(vm, "metadata", "annotations", _FOUND_STOPPED))
 
 
 def _bring_up(session: Session, guest: Guest, vm: Ref) -> tuple[Object, list[str], tuple[str, str]]:

@@ -4,7 +4,7 @@ from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.manifests.guest import vm_ref
 from pyinfra_kubevirt.objects import Ref
 from pyinfra_kubevirt.operations._cluster import CDI, require
-from pyinfra_kubevirt.operations._cycles import run_cycles
+from pyinfra_kubevirt.operations._cycles import run_cycles, was_found_stopped
 from pyinfra_kubevirt.operations._placement import guests_of_the_cluster
 from pyinfra_kubevirt.operations._power import existing
 from pyinfra_kubevirt.operations._reimport import plan_rebuild, run_rebuild
@@ -36,7 +36,9 @@ def cycle(session: Session) -> Steps:
             "Add --data lifecycle_cycles=3, when nobody is using the guests.",
         )
     machines = [existing(session, vm_ref(settings, guest)) for guest in settings.all_guests]
-    yield Change(f"stop and start {names} {settings.lifecycle_cycles} times")
+    earlier = ", ".join(Ref.of(vm).name for vm in machines if was_found_stopped(vm))
+    then = f", and leave {earlier} stopped, as an interrupted run found it" if earlier else ""
+    yield Change(f"stop and start {names} {settings.lifecycle_cycles} times{then}")
     for guest, vm in zip(settings.all_guests, machines, strict=True):
         run_cycles(session, guest, Ref.of(vm))
 

@@ -187,7 +187,7 @@ def test_a_stopped_guest_stays_stopped_through_reruns_and_cycles(rig):
     kill_at(rig, "virtualmachines/start", CYCLES, lifecycle_cycles=1)
     rig.faults.clear()
     wait_until(lambda: running(rig), "the guest that the killed run started")
-    succeeded(rig.pyinfra(CYCLES, lifecycle_cycles=1))
+    assert "leave windows stopped" in succeeded(rig.pyinfra(CYCLES, lifecycle_cycles=1))
     assert instance(rig) is None
     power(rig, "start")
 

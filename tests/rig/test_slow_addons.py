@@ -38,6 +38,7 @@ def test_the_preview_before_the_prompt_leaves_a_rollout_to_the_run(rig):
     rig.api.delete("Pod", pod["metadata"]["name"], STORAGE[2])
     wait_until(lambda: not is_up(rig), "the new pod")
     refused(rig.pyinfra(SITE, "--dry"), "workload-not-ready")
+    refused(rig.run("pyinfra", "--json", rig.inventory(), SITE), "workload-not-ready")
 
     run = rig.start("pyinfra", rig.inventory(), SITE, stdin=subprocess.PIPE)
     print(file=run.stdin, flush=True)

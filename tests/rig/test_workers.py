@@ -34,7 +34,9 @@ from pyinfra_kubevirt.runtime import Change, check, run_as_file, stage, step
 
 @check
 def wait(session):
-    time.sleep(60 if session.host.name == "right" else 0)
+    if session.host.name == "right":
+        session.log("is slow")
+        time.sleep(60)
 
 @step
 def change(session):
@@ -150,7 +152,8 @@ def test_ctrl_c_also_stops_the_hosts_that_were_waiting(rig, tmp_path):
     (tmp_path / "deploy.py").write_text(ONE_IS_SLOW)
     run = rig.start("pyinfra", "-y", rig.inventory(), tmp_path / "deploy.py")
     next(line for line in run.stdout if "| Wait" in line)
-    next(line for line in run.stdout if "left" in line and "No changes" in line)
+    for _ in HOSTS:
+        next(line for line in run.stdout if "is slow" in line or "No changes" in line)
     run.send_signal(signal.SIGINT)
     assert "Will " not in refused(finish(run), "interrupted")
 

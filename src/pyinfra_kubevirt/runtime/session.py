@@ -34,6 +34,7 @@ T = TypeVar("T")
 SETTINGS_KEY = "_pyinfra_kubevirt_settings"
 STAGE_KEY = "_pyinfra_kubevirt_stage"
 SITE_KEY = "_pyinfra_kubevirt_in_site"
+_ONLY_PREVIEW = {"--dry", "--json", "--debug-facts", "--debug-operations"}
 
 
 class Session:
@@ -69,7 +70,7 @@ class Session:
     @property
     def run_follows(self) -> bool:
         """This is the preview before pyinfra's prompt. It must not refuse what the run awaits."""
-        return self.previewing and pyinfra.is_cli and "--dry" not in sys.argv
+        return self.previewing and pyinfra.is_cli and _ONLY_PREVIEW.isdisjoint(sys.argv)
 
     @property
     def settings(self) -> Settings:
