@@ -58,8 +58,8 @@ class _Placement:
             self._count_kept_disks(peer)
         for member in map(Session.of, session.roster.hosts):
             # A host that has failed today must not find its guest made anew on another.
-            if member not in self._peers and member.host.connected:
-                with suppress(Refusal):
+            with suppress(Refusal):
+                if member not in self._peers and member.host.connected and member.shell.link.is_up:
                     self._count_kept_disks(member)
         self._given: dict[Session, list[str]] = {peer: [] for peer in self._peers}
 

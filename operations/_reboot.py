@@ -73,27 +73,28 @@ def if_owed(session: Session) -> Steps:
 def _reboot_in_turn(session: Session, guests: list[str], because: str, boot_id: str) -> None:
     with turn_to_reboot(session, guests, _has_cluster(session)) as is_in_line:
         if is_in_line:
+            _require_none_lost(session)
             # The wait can be long, and a guest may have started here meanwhile.
             session.forget()
             guests = _guests(session)
-            if hindrances := [*_hindrances(session, guests), *_another_is_down(session)]:
+            if hindrances := _hindrances(session, guests):
                 raise _pending(because, hindrances)
         if guests:
             shut_down_for_reboot(session)
         try:
             _reboot(session, boot_id)
-        except Refusal:
-            if is_in_line:
+        except Refusal as refusal:
+            if is_in_line and refusal.findings[0].code in ("reboot-timeout", "connection-lost"):
                 session.roster.lost_in_reboot = session.host.name
             raise
         if is_in_line:
             wait_until_back(session, guests)
 
 
-def _another_is_down(session: Session) -> Iterator[Finding]:
+def _require_none_lost(session: Session) -> None:
     if name := session.roster.lost_in_reboot:
         problem = f"{name} has not come back from its reboot, and this host might not either"
-        yield Finding("reboot-not-allowed", problem, f"Mend {name} first.")
+        raise Refusal.of("reboot-not-allowed", problem, f"Mend {name}, then run again.")
 
 
 def _pending(because: str, hindrances: list[Finding]) -> Refusal:

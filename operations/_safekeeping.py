@@ -67,11 +67,7 @@ def _by_folder(session: Session, earlier: list[Disk]) -> Steps:
         # An interrupted reset has recorded all that was whole. A guess would displace that.
         return
     settings = session.settings
-    if (
-        settings.has_guests
-        and settings.volume_class not in (None, LOCAL_PATH_CLASS)
-        and not earlier
-    ):
+    if settings.has_guests and settings.volume_class not in (None, LOCAL_PATH_CLASS):
         unknown = Finding(
             "disks-unknown",
             f"the cluster is away, and only it knows which volume of {settings.volume_class} is "

@@ -66,14 +66,15 @@ def test_a_worker_is_reset_with_its_control_plane_dead_and_keeps_its_disk(rig, m
 
 
 def test_a_guest_is_not_made_anew_elsewhere_while_the_host_of_its_kept_disk_fails(rig):
-    rig.api.delete("VirtualMachine", "windows", "vms")
-    wait_until(lambda: not (rig.api.list("VirtualMachine") or guest(rig)), "the guest to go")
     for volume in rig.api.list("PersistentVolume"):
         rig.api.patch(
             "PersistentVolume", volume["metadata"]["name"], None, {"spec": {POLICY: "Retain"}}
         )
+    rig.api.delete("VirtualMachine", "windows", "vms")
+    wait_until(lambda: not (rig.api.list("VirtualMachine") or guest(rig)), "the guest to go")
     for volume in rig.api.list("DataVolume"):
         rig.api.delete("DataVolume", volume["metadata"]["name"], "vms")
+    wait_until(lambda: not rig.api.list("DataVolume"), "its volumes to go")
     rig.api.delete("Node", "worker")
     rig.hosts[1].write("/run/rig/failing-join", "the kubelet is unhealthy")
     refused(rig.pyinfra(SITE, windows_vm_gpus=0), "kubeadm-failed")

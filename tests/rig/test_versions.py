@@ -46,6 +46,8 @@ def test_another_kubernetes_is_refused_with_what_to_do(rig):
         rig, SITE, "kubernetes-version-differs", kubernetes_version="1.35.10"
     )
     assert "kubeadm upgrade" in output
+    waived = {"kubernetes_version": "1.35.10", "waived_findings": "kubernetes-version-differs"}
+    refused_untouched(rig, "deploys/s00_host.py", "kubernetes-version-differs", **waived)
 
 
 def test_one_minor_up_is_rolled_out_and_proven_again_and_there_is_no_way_back(rig):

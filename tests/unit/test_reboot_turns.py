@@ -79,5 +79,5 @@ def test_after_a_host_that_does_not_come_back_the_next_keeps_its_guests_running(
 
     monkeypatch.setattr(_reboot, "_reboot", never_back)
     outcomes = list(map(reboot, hosts(a=["vms/a"], b=["vms/b"])))
-    assert outcomes == [["reboot-timeout"], ["reboot-pending", "reboot-not-allowed"]]
+    assert outcomes == [["reboot-timeout"], ["reboot-not-allowed"]]
     assert events == ["a stops"]

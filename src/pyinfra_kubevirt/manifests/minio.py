@@ -88,7 +88,11 @@ def _deployment(settings: Settings) -> Object:
     }
     if settings.builds_cluster:
         # A worker can be removed, and would take the volume with it.
-        pod["nodeSelector"] = {CONTROL_PLANE: ""}
+        is_plane = {"matchExpressions": [{"key": CONTROL_PLANE, "operator": "Exists"}]}
+        terms = [{"weight": 100, "preference": is_plane}]
+        pod["affinity"] = {
+            "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}
+        }
     return Ref("apps/v1", "Deployment", "minio", NAMESPACE).stub(
         spec={
             "replicas": 1,
