@@ -13,9 +13,9 @@ from typing import Any
 
 from benchmarks.baseline import Baseline
 from benchmarks.timing import Cost, Row, Series, cost_of, memory_row, say
-from lab.rig import Card, Rig, make_qcow2, wait_until
+from lab.rig import Card, Rig, make_qcow2
+from lab.rig.gate import gate, give_address, wait_for_watch
 from lab.rig.relay import Relay
-from lab.standin.objects import new
 from pyinfra_kubevirt import Settings, upstream
 from pyinfra_kubevirt.runtime.downloads import fetch
 from tests.rig.apt_repository import bare_rig
@@ -111,7 +111,9 @@ class Rerun:
         yield Row("  speed-up", f"{speedup:.1f} times", "20 times", speedup >= 20)
         yield Row("  SSH commands", str(commands["ours"]), "at most 10", commands["ours"] <= 10)
         yield Row("  API writes", str(writes["ours"]), "none", writes["ours"] == 0)
-        yield Row("Rerun without -y", f"{times['prompted']}, {commands['prompted']} SSH commands")
+        yield Row("Rerun without -y", str(times["prompted"]))
+        prompted = commands["prompted"]
+        yield Row("  SSH commands", str(prompted), "at most 10", prompted <= 10)
         yield Row("Rerun at 30 ms", str(times["ours far"]))
         yield Row("  the baseline", str(times["theirs far"]))
         yield Row("  against loopback", f"{slowdown:.2f} times", "at most 1.5", slowdown <= 1.5)
@@ -120,18 +122,10 @@ class Rerun:
 
     def _lag(self, number: int) -> float:
         rig, name = self.rig, f"awaited-{number}"
-        service = new(
-            "Service", name, "default", spec={"type": "LoadBalancer", "ports": [{"port": 80}]}
-        )
-        deploy = rig.folder / "wait.py"
-        deploy.write_text(
-            f"from pyinfra_kubevirt.operations import manifest\nmanifest.apply([{service}])"
-        )
-        run = rig.start("pyinfra", "-y", rig.inventory(), deploy)
-        wait_until(lambda: f"watch services default/{name}" in rig.requests(), "the wait")
+        run = rig.start("pyinfra", "-y", rig.inventory(), gate(rig.folder, name))
+        wait_for_watch(rig, run, name)
         time.sleep(0.5)
-        status = {"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}}
-        rig.api.patch("Service", name, "default", status, "status")
+        give_address(rig, name)
         ready = time.monotonic()
         next(line for line in run.stdout or () if "Success" in line)
         lag = time.monotonic() - ready

@@ -187,7 +187,7 @@ def _reboot(session: Session, boot_id: str) -> None:
             )
         session.progress(f"rebooting: the host {state} yet")
         time.sleep(1)
-    shell.lock.retake()
+    shell.retake_lock()
     # sshd can be up while udev is still handing devices to their drivers.
     shell.attempt("udevadm settle --timeout 60")
     session.forget()

@@ -121,7 +121,6 @@ def _curl(
 def _run(session: Session, command: str, prepare: str = "") -> Iterator[str]:
     """The lines that a long command prints, as they come. The last one holds its exit status."""
     script = _SUPERVISED.format(prepare=prepare, command=command, end=_END)
-    session.shell.ensure_connected()
     pending = b""
     try:
         with closing(session.shell.open("exec sh -s")) as stream:

@@ -13,7 +13,7 @@ class Relay:
     """Listens on `address` and `port`, and passes bytes to `target` after `round_trip` / 2."""
 
     def __init__(self, target: tuple[str, int], round_trip: float = 0) -> None:
-        self._target, self._delay = target, round_trip / 2
+        self._target, self.round_trip = target, round_trip
         self._listener = socket.create_server((target[0], 0))
         self.address, self.port = self._listener.getsockname()
         self.connections = 0
@@ -29,8 +29,8 @@ class Relay:
 
     def cut(self) -> None:
         """Drop every connection. New ones are still accepted."""
-        while self._open:
-            with suppress(OSError), self._open.pop() as sock:
+        for _ in range(len(self._open)):
+            with suppress(OSError), self._open.pop(0) as sock:
                 sock.shutdown(socket.SHUT_RDWR)
 
     def _accept(self) -> None:
@@ -50,7 +50,7 @@ class Relay:
         def receive() -> None:
             with suppress(OSError):
                 while data := source.recv(1 << 16):
-                    in_flight.put((time.monotonic() + self._delay, data))
+                    in_flight.put((time.monotonic() + self.round_trip / 2, data))
             in_flight.put((0, b""))
 
         def deliver() -> None:

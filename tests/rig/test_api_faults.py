@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from lab.rig import wait_until
+from lab.rig.gate import give_address
 from lab.rig.running import finish
 from lab.standin import web
 from lab.standin.objects import new, webhook
@@ -57,8 +58,7 @@ def test_429_503_and_an_expired_watch_are_ridden_out(rig, apply, tmp_path):
     run = apply(new("Service", "busy", "default", spec=spec), kubeconfig=str(tmp_path / "config"))
     wait_until(lambda: seen["watch"] >= 2 or run.poll() is not None, "a second watch")
     assert run.poll() is None, finish(run).output
-    ready = {"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}}
-    rig.api.patch("Service", "busy", "default", ready, "status")
+    give_address(rig, "busy")
     succeeded(finish(run))
 
 

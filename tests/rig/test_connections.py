@@ -1,24 +1,23 @@
 """A run over an awkward or failing path to the host and the API server."""
 
+import signal
+
 import pytest
 
 from lab.rig import wait_until
+from lab.rig.gate import gate, give_address, wait_for_watch
 from lab.rig.relay import Relay
 from lab.rig.running import finish
-from tests.rig.expect import succeeded
+from tests.rig.expect import refused, succeeded
 from tests.rig.known_hosts import also_at
 
 KEYS = "/etc/ssh/authorized_keys"
-GATE = """
-from pyinfra_kubevirt.operations import manifest
 
-metadata = {"name": %r, "namespace": "default"}
-spec = {"type": "LoadBalancer", "ports": [{"port": 80}]}
-service = {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
-manifest.apply(name="Wait for an address", objects=[service])
-config_map = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}
-manifest.apply(name="Go on", objects=[config_map])
-"""
+
+def waiting(rig, folder, name, **data):
+    process = rig.start("pyinfra", "-y", rig.inventory(**data), gate(folder, name))
+    wait_for_watch(rig, process, name)
+    return process
 
 
 @pytest.fixture
@@ -26,32 +25,69 @@ def in_the_middle_of_a_wait(rig, tmp_path):
     """Start a run, do something while it watches a Service, then let the Service become ready."""
 
     def run(name, disturb, **data):
-        (tmp_path / "deploy.py").write_text(GATE % name)
-        process = rig.start("pyinfra", "-y", rig.inventory(**data), tmp_path / "deploy.py")
-        wait_until(
-            lambda: (
-                process.poll() is not None or f"watch services default/{name}" in rig.requests()
-            ),
-            "the watch",
-        )
-        assert process.poll() is None, finish(process).output
+        process = waiting(rig, tmp_path, name, **data)
         disturb()
-        ready = {"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}}
-        rig.api.patch("Service", name, "default", ready, "status")
+        give_address(rig, name)
         succeeded(finish(process))
         assert rig.api.get("ConfigMap", name, "default")
 
     return run
 
 
-def test_ssh_drops(rig, in_the_middle_of_a_wait, tmp_path):
+@pytest.fixture
+def relayed(rig, tmp_path):
+    """A relay in front of sshd, the host data that uses it, and a count of locks asked for."""
     host = rig.hosts[0]
     before = len(host.commands())
     with Relay((host.address, host.port)) as relay:
         known = also_at(host, relay.port, tmp_path)
-        data = {"ssh_port": relay.port, "ssh_known_hosts_file": known}
-        in_the_middle_of_a_wait("dropped", relay.cut, **data)
-    assert len([command for command in host.commands()[before:] if "holder=" in command]) == 2
+        yield (
+            relay,
+            {"ssh_port": relay.port, "ssh_known_hosts_file": known},
+            lambda: sum("holder=" in command for command in host.commands()[before:]),
+        )
+
+
+@pytest.mark.parametrize("round_trip", [0, 0.3])
+def test_ssh_drops(in_the_middle_of_a_wait, relayed, round_trip):
+    """On a slow link the watch and the probe both want a channel while one of them logs in."""
+    relay, data, locks = relayed
+
+    def drop():
+        relay.round_trip = round_trip
+        relay.cut()
+        wait_until(lambda: locks() >= 2, "the lock to be taken again")
+        relay.round_trip = 0
+
+    in_the_middle_of_a_wait(f"dropped-{round_trip * 10:.0f}", drop, wait_timeout=30, **data)
+    assert (relay.connections, locks()) == (2, 2)
+
+
+def test_ssh_drops_again_while_the_lock_is_retaken(in_the_middle_of_a_wait, relayed):
+    relay, data, locks = relayed
+
+    def drop_twice():
+        relay.round_trip = 0.6
+        relay.cut()
+        wait_until(lambda: locks() >= 2, "the lock to be asked for again")
+        relay.cut()
+        relay.round_trip = 0
+        wait_until(lambda: locks() >= 3, "the lock to be taken during the wait", timeout=30)
+
+    in_the_middle_of_a_wait("dropped-twice", drop_twice, **data)
+
+
+def test_another_run_takes_the_lock_while_ssh_is_down(rig, relayed, tmp_path):
+    relay, data, _ = relayed
+    first = waiting(rig, tmp_path, "overtaken", **data)
+    first.send_signal(signal.SIGSTOP)
+    relay.cut()
+    second = waiting(rig, tmp_path, "overtaking")
+    first.send_signal(signal.SIGCONT)
+    assert f"(pid {second.pid}," in refused(finish(first), "host-locked")
+    give_address(rig, "overtaking")
+    succeeded(finish(second))
+    assert rig.api.get("ConfigMap", "overtaken", "default") is None
 
 
 def test_the_host_is_behind_a_jump_host(rig, in_the_middle_of_a_wait, tmp_path):

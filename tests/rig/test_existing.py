@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from lab import xrdp
-from lab.rig import Card, Rig, make_qcow2, wait_until
-from lab.standin.objects import new
+from lab.rig import Card, Rig, make_qcow2
+from lab.rig.gate import gate, wait_for_watch
 from lab.standin.processes import end
 from tests.rig import theirs
 from tests.rig.expect import lifecycle, refused, succeeded
@@ -56,15 +56,8 @@ def kubeconfig_with(rig, path, user):
 
 
 def test_a_second_run_from_this_controller_names_the_first(rig, remote, tmp_path):
-    service = new(
-        "Service", "unserved", "default", spec={"type": "LoadBalancer", "ports": [{"port": 80}]}
-    )
-    deploy = tmp_path / "wait.py"
-    deploy.write_text(
-        f"from pyinfra_kubevirt.operations import manifest\nmanifest.apply([{service}])"
-    )
-    run = rig.start("pyinfra", "-y", inventory(rig), deploy)
-    wait_until(lambda: rig.api.get("Service", "unserved", "default"), "the first run")
+    run = rig.start("pyinfra", "-y", inventory(rig), gate(tmp_path, "unserved"))
+    wait_for_watch(rig, run, "unserved")
     assert f"pid {run.pid}" in refused(remote.pyinfra(STORAGE), "host-locked")
     end(run)
     rig.api.delete("Service", "unserved", "default")

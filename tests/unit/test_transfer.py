@@ -70,7 +70,7 @@ def put(server, streams, shown=lambda _: None):
         return streams[-1]
 
     session = SimpleNamespace(
-        shell=SimpleNamespace(open=open_stream, ensure_connected=lambda: None),
+        shell=SimpleNamespace(open=open_stream),
         settings=SimpleNamespace(wait_timeout=600),
         host=SimpleNamespace(name="here"),
         progress=shown,

@@ -3,7 +3,7 @@
 import logging
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
@@ -71,9 +71,15 @@ class Link:
 
     @property
     def is_up(self) -> bool:
+        """A connection that is still logging in is not: sshd ignores a channel asked of it."""
         if not isinstance(self.host.connector, SSHConnector):
             return True
-        return self.transport is not None and self.transport.is_active()
+        return self.transport is not None and self.transport.is_authenticated()
+
+    def watch(self) -> Callable[[], bool]:
+        """Tells later whether the present connection has dropped, even once there is a new one."""
+        transport = self.transport
+        return lambda: transport is not None and not transport.is_active()
 
     def close(self) -> None:
         if self.transport is not None:
@@ -84,10 +90,11 @@ class Link:
         with self._reconnecting:
             if self.is_up:
                 return True
+            self.close()
             with _paramiko_muted():
                 with suppress(ConnectError, *DROPPED), gevent.Timeout(30, TimeoutError):
                     self.host.connector.connect()
-                if self.transport is None or not self.transport.is_authenticated():
+                if not self.is_up:
                     self.close()
                     # The transport's own thread complains only once it is given a turn.
                     gevent.sleep(0.1)

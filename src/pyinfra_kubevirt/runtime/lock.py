@@ -39,9 +39,10 @@ class HostLock:
         self._open = open_stream
         self._stream: Stream | None = None
         self._holder = _this_run()
+        self._was_taken = False
 
     def take(self, log: Callable[[str], None] = lambda _: None) -> bool:
-        """Whether it had to wait, so that what was read before may no longer hold."""
+        """Whether it had to wait for a command of an earlier run."""
         if self._stream is not None:
             return False
         stream = self._open(f"holder={quote(self._holder)}{_SCRIPT}")
@@ -57,12 +58,12 @@ class HostLock:
                 f"the host's lock is not free: {' '.join(lines)}",
                 "Let the other run finish. If it is dead, end that process on the host.",
             )
-        self._stream = stream
+        self._stream, self._was_taken = stream, True
         return "busy" in lines
 
     def retake(self) -> None:
-        """Take it again on a new connection, if we held it on the old one."""
-        if self._stream is not None:
+        """Take it again on a new connection, if we held it on an earlier one."""
+        if self._was_taken:
             self._stream = None
             self.take()
 

@@ -146,8 +146,7 @@ class Session:
 
     def lock_host(self) -> None:
         if self.sees_host:
-            self.shell.ensure_connected()
-            if self.shell.lock.take(self.log):
+            if self.shell.take_lock(self.log):
                 self.forget()
                 self.roster.recall.end()
         else:

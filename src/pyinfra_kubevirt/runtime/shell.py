@@ -3,7 +3,8 @@
 import getpass
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -50,10 +51,11 @@ class Shell:
     def __init__(self, host: Host, arguments: Callable[[], dict[str, Any]]) -> None:
         self.host = host
         self.link = Link(host)
-        self.lock = HostLock(self.open)
+        self._lock = HostLock(self.open)
         self.become_root = True
         self._given_arguments = arguments
         self._first_command, self._has_worked = RLock(), False
+        self._recovering = RLock()
 
     @cached_property
     def user(self) -> str:
@@ -86,21 +88,22 @@ class Shell:
         state = self.host.state
         if state.print_input and not secret:
             self.host.log(f">>> {script}")
+        has_dropped = self.link.watch()
         try:
             ok, output = self.host.run_shell_command(
-                StringCommand(self.lock.guarding("sh -s")),
+                StringCommand(self._lock.guarding("sh -s")),
                 print_output=state.print_output and not secret,
                 # The braces make sh read all of it first, so half a script never runs.
                 _stdin=f"{_PRELUDE}{{\n{script}\n}} </dev/null\n",
                 **self._arguments(),
             )
         except DROPPED as error:
-            if isinstance(error, EOFError) and self.link.is_up:
+            if isinstance(error, EOFError) and not has_dropped():
                 raise self.failure(
                     "sudo", "sudo wants a password, and no terminal can ask"
                 ) from None
             raise ConnectionLost.to(self.host) from None
-        if not ok and not self.link.is_up:
+        if not ok and has_dropped():
             raise ConnectionLost.to(self.host)
         return Result(ok, output.stdout, output.stderr)
 
@@ -114,6 +117,7 @@ class Shell:
     def open(self, script: str) -> Stream:
         """Start a script that keeps its input and output. It shows in `ps`: no secrets."""
         command = StringCommand(f"{_PRELUDE}echo started\n{script}")
+        self.ensure_connected()
         for is_retry in (False, True):
             wrapped = make_unix_command_for_host(
                 self.host.state, self.host, command, **self._arguments()
@@ -136,7 +140,6 @@ class Shell:
 
     def send(self, source: Path, destination: str) -> None:
         """Copy a file of any size from the controller. The caller verifies and renames it."""
-        self.ensure_connected()
         stream = self.open(f"cat > {quote(destination)} && echo stored")
         try:
             with source.open("rb") as file:
@@ -151,16 +154,33 @@ class Shell:
         if answer != "stored":
             raise self.failure(f"copying {source.name} to {destination}", answer)
 
+    def take_lock(self, log: Callable[[str], None]) -> bool:
+        """Whether it had to wait, so that what was read before may no longer hold."""
+        self.ensure_connected()
+        with self._locking():
+            return self._lock.take(log)
+
+    def retake_lock(self) -> None:
+        """On a new connection. If that fails the connection goes, so nothing runs unlocked."""
+        try:
+            with self._locking():
+                self._lock.retake()
+        except BaseException:
+            self.link.close()
+            raise
+
     def ensure_connected(self, timeout: float = _RECONNECT_SECONDS) -> None:
-        """Bring back a dropped connection, and the lock that went with it."""
-        if self.link.is_up:
-            return
+        """Bring back a dropped connection, and the lock that went with it. Others wait for both."""
         deadline = time.monotonic() + timeout
-        while not self.link.try_connect():
-            if time.monotonic() > deadline:
-                raise ConnectionLost.to(self.host)
-            time.sleep(1)
-        self.lock.retake()
+        with self._recovering:
+            while not self.link.is_up:
+                with suppress(ConnectionLost):
+                    if self.link.try_connect():
+                        self.retake_lock()
+                        return
+                if time.monotonic() > deadline:
+                    raise ConnectionLost.to(self.host)
+                time.sleep(1)
 
     def failure(self, doing: str, output: str) -> Refusal:
         if output.lstrip().startswith("sudo") or "sudo: not found" in output:
@@ -174,6 +194,18 @@ class Shell:
             f"{doing} failed:\n{output}",
             "Mend the cause above and run again: the run resumes where it stopped.",
         )
+
+    @contextmanager
+    def _locking(self) -> Iterator[None]:
+        """One at a time. A drop ends the lock's script too, and must not pass for a rival."""
+        with self._recovering:
+            has_dropped = self.link.watch()
+            try:
+                yield
+            except Refusal:
+                if has_dropped():
+                    raise ConnectionLost.to(self.host) from None
+                raise
 
     def _arguments(self) -> dict[str, Any]:
         arguments = {

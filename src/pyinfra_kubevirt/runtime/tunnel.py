@@ -43,8 +43,7 @@ class Tunnel:
                 "this program has not patched its sockets for gevent, so a tunnel would hang",
                 "Call gevent.monkey.patch_all() first of all, as pyinfra's command does.",
             )
-        self._shell.ensure_connected()
-        # In a greenlet of its own, since a watch may be killed while it dials.
+        # In a greenlet of its own, since a watch may be killed while it dials or reconnects.
         opening = wrap_errors((Refusal, OSError), lambda: as_socket(self._open(address, port)))
         opened: socket.socket | BaseException = gevent.spawn(opening).get()
         if isinstance(opened, BaseException):
@@ -52,6 +51,7 @@ class Tunnel:
         return opened
 
     def _open(self, address: str, port: int) -> Stream:
+        self._shell.ensure_connected()
         transport = self._shell.link.transport
         if self._can_forward and transport is not None:
             try:
