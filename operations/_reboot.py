@@ -172,9 +172,20 @@ def _guests(session: Session) -> list[str]:
 
 
 def _reboot(session: Session, boot_id: str) -> None:
-    shell, timeout = session.shell, session.settings.reboot_timeout
-    with suppress(ConnectionLost):
-        shell.run("sync; systemctl reboot", doing="rebooting")
+    shell = session.shell
+    # Workers that reach the cluster through this host wait for it here.
+    with shell.reconnecting():
+        with suppress(ConnectionLost):
+            shell.run("sync; systemctl reboot", doing="rebooting")
+        _wait_for_another_boot(session, boot_id)
+    # sshd can be up while udev is still handing devices to their drivers.
+    shell.attempt("udevadm settle --timeout 60")
+    session.forget()
+    session.forget_cluster()
+
+
+def _wait_for_another_boot(session: Session, boot_id: str) -> None:
+    timeout = session.settings.reboot_timeout
     deadline = time.monotonic() + timeout
     while (seen := _boot_id_on_a_new_connection(session)) in (None, boot_id):
         state = "has not gone down" if seen else "does not answer"
@@ -187,15 +198,9 @@ def _reboot(session: Session, boot_id: str) -> None:
             )
         session.progress(f"rebooting: the host {state} yet")
         time.sleep(1)
-    shell.retake_lock()
-    # sshd can be up while udev is still handing devices to their drivers.
-    shell.attempt("udevadm settle --timeout 60")
-    session.forget()
-    session.forget_cluster()
 
 
 def _boot_id_on_a_new_connection(session: Session) -> str | None:
-    session.shell.link.close()
     with suppress(Refusal), gevent.Timeout(60, ConnectionLost.to(session.host)):
         if session.shell.link.try_connect():
             return session.shell.run(_BOOT_ID).strip()

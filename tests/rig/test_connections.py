@@ -77,6 +77,27 @@ def test_ssh_drops_again_while_the_lock_is_retaken(in_the_middle_of_a_wait, rela
     in_the_middle_of_a_wait("dropped-twice", drop_twice, **data)
 
 
+def test_ssh_drops_again_while_sudos_helper_is_made(rig, in_the_middle_of_a_wait, relayed):
+    (relay, data, locks), host = relayed, rig.hosts[0]
+
+    def helpers():
+        return sum("askpass" in each and "mktemp" in each for each in host.commands())
+
+    def drop_twice():
+        before, relay.round_trip = helpers(), 0.6
+        relay.cut()
+        wait_until(lambda: helpers() > before, "a new helper", timeout=30)
+        relay.cut()
+        relay.round_trip = 0
+        wait_until(lambda: locks() >= 2, "the lock to be taken again", timeout=30)
+
+    host.require_sudo_password("open sesame")
+    try:
+        in_the_middle_of_a_wait("with-sudo", drop_twice, _sudo_password="open sesame", **data)
+    finally:
+        host.path("/run/rig/sudo-password").unlink()
+
+
 def test_another_run_takes_the_lock_while_ssh_is_down(rig, relayed, tmp_path):
     relay, data, _ = relayed
     first = waiting(rig, tmp_path, "overtaken", **data)

@@ -2,7 +2,8 @@
 
 import socket
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
+from typing import Any
 
 import urllib3
 import websocket
@@ -26,6 +27,11 @@ def pool_manager(credentials: Credentials, dial: Dial, size: int) -> urllib3.Poo
 
     class Pool(urllib3.HTTPSConnectionPool):
         ConnectionCls = Connection
+
+        def _put_conn(self, conn: Any) -> None:
+            # A watch that is killed while it queues gives back a place that it never had.
+            with suppress(urllib3.exceptions.FullPoolError):
+                super()._put_conn(conn)
 
     if not credentials.tls.check_hostname:
         # It is reported once, as a finding.

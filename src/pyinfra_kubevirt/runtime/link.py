@@ -9,7 +9,6 @@ from typing import Protocol
 
 import gevent
 import paramiko
-from gevent.lock import RLock
 from pyinfra.api.exceptions import ConnectError
 from pyinfra.api.host import Host
 from pyinfra.connectors.local import LocalConnector
@@ -54,7 +53,6 @@ class _LocalStream:
 class Link:
     def __init__(self, host: Host) -> None:
         self.host = host
-        self._reconnecting = RLock()
         self.tune()
 
     @property
@@ -86,22 +84,19 @@ class Link:
             self.transport.close()
 
     def try_connect(self) -> bool:
-        """One quiet attempt to bring a lost connection back."""
-        with self._reconnecting:
-            if self.is_up:
-                return True
-            self.close()
-            with _paramiko_muted():
-                with suppress(ConnectError, *DROPPED), gevent.Timeout(30, TimeoutError):
-                    self.host.connector.connect()
-                if not self.is_up:
-                    self.close()
-                    # The transport's own thread complains only once it is given a turn.
-                    gevent.sleep(0.1)
-                    return False
-            clear_askpass_cache(self.host)
-            self.tune()
-            return True
+        """One quiet attempt at a new connection. Call it within `Shell.reconnecting`."""
+        self.close()
+        with _paramiko_muted():
+            with suppress(ConnectError, *DROPPED), gevent.Timeout(30, TimeoutError):
+                self.host.connector.connect()
+            if not self.is_up:
+                self.close()
+                # The transport's own thread complains only once it is given a turn.
+                gevent.sleep(0.1)
+                return False
+        clear_askpass_cache(self.host)
+        self.tune()
+        return True
 
     def spawn(self, command: str) -> Stream:
         """Start a command whose output and errors arrive on one stream."""
@@ -123,6 +118,8 @@ class Link:
             return
         self.transport.set_keepalive(15)
         sock = self.transport.sock
+        while isinstance(sock, paramiko.Channel):
+            sock = sock.get_transport().sock  # a jump host's
         if isinstance(sock, socket.socket):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if hasattr(socket, "TCP_USER_TIMEOUT"):

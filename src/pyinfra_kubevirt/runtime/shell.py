@@ -4,7 +4,7 @@ import getpass
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 from gevent.lock import RLock
 from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS
 from pyinfra.api.command import StringCommand
+from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.host import Host
 from pyinfra.connectors.util import make_unix_command_for_host
 
@@ -51,11 +52,12 @@ class Shell:
     def __init__(self, host: Host, arguments: Callable[[], dict[str, Any]]) -> None:
         self.host = host
         self.link = Link(host)
-        self._lock = HostLock(self.open)
+        self._lock = HostLock(self._open)
         self.become_root = True
         self._given_arguments = arguments
-        self._first_command, self._has_worked = RLock(), False
-        self._recovering = RLock()
+        self._has_worked = False
+        # Held while the shell is made ready: its first command, its lock, a new connection.
+        self._alone = RLock()
 
     @cached_property
     def user(self) -> str:
@@ -76,7 +78,7 @@ class Shell:
     def attempt(self, script: str, *, secret: bool = False) -> Result:
         """Run and report. `secret` keeps the script and its output from -vv and -vvv."""
         # Until one has worked, commands go singly, so that sudo's password is asked for once.
-        with self._first_command:
+        with self._alone:
             if not self._has_worked:
                 result = self._attempt(script, secret=secret)
                 self._has_worked = result.ok
@@ -88,21 +90,19 @@ class Shell:
         state = self.host.state
         if state.print_input and not secret:
             self.host.log(f">>> {script}")
-        has_dropped = self.link.watch()
-        try:
-            ok, output = self.host.run_shell_command(
-                StringCommand(self._lock.guarding("sh -s")),
-                print_output=state.print_output and not secret,
-                # The braces make sh read all of it first, so half a script never runs.
-                _stdin=f"{_PRELUDE}{{\n{script}\n}} </dev/null\n",
-                **self._arguments(),
-            )
-        except DROPPED as error:
-            if isinstance(error, EOFError) and not has_dropped():
+        with self._naming_drops() as has_dropped:
+            try:
+                ok, output = self.host.run_shell_command(
+                    StringCommand(self._lock.guarding("sh -s")),
+                    print_output=state.print_output and not secret,
+                    # The braces make sh read all of it first, so half a script never runs.
+                    _stdin=f"{_PRELUDE}{{\n{script}\n}} </dev/null\n",
+                    **self._arguments(),
+                )
+            except EOFError:
                 raise self.failure(
                     "sudo", "sudo wants a password, and no terminal can ask"
                 ) from None
-            raise ConnectionLost.to(self.host) from None
         if not ok and has_dropped():
             raise ConnectionLost.to(self.host)
         return Result(ok, output.stdout, output.stderr)
@@ -116,26 +116,28 @@ class Shell:
 
     def open(self, script: str) -> Stream:
         """Start a script that keeps its input and output. It shows in `ps`: no secrets."""
-        command = StringCommand(f"{_PRELUDE}echo started\n{script}")
         self.ensure_connected()
+        return self._open(script)
+
+    def _open(self, script: str) -> Stream:
+        command = StringCommand(f"{_PRELUDE}echo started\n{script}")
         for is_retry in (False, True):
-            wrapped = make_unix_command_for_host(
-                self.host.state, self.host, command, **self._arguments()
-            )
-            try:
+            with self._naming_drops() as has_dropped:
+                wrapped = make_unix_command_for_host(
+                    self.host.state, self.host, command, **self._arguments()
+                )
                 stream = self.link.spawn(wrapped.get_raw_value())
                 # sudo may grumble first, about the host's name for one.
                 while (line := read_line(stream)) not in ("started", ""):
                     pass
-            except DROPPED:
-                raise ConnectionLost.to(self.host) from None
-            if line:
-                self._has_worked = True
-                return stream
-            stream.close()
-            if not is_retry:
-                # pyinfra asks for a sudo password here, or we learn why there is no root.
-                self.run("true", doing="becoming root")
+                if line:
+                    self._has_worked = True
+                    return stream
+                stream.close()
+            if is_retry or has_dropped():
+                break
+            # pyinfra asks for a sudo password here, or we learn why there is no root.
+            self.run("true", doing="becoming root")
         raise ConnectionLost.to(self.host)
 
     def send(self, source: Path, destination: str) -> None:
@@ -156,31 +158,36 @@ class Shell:
 
     def take_lock(self, log: Callable[[str], None]) -> bool:
         """Whether it had to wait, so that what was read before may no longer hold."""
-        self.ensure_connected()
-        with self._locking():
-            return self._lock.take(log)
+        with self._alone:
+            self.ensure_connected()
+            with self._naming_drops():
+                return self._lock.take(log)
 
-    def retake_lock(self) -> None:
-        """On a new connection. If that fails the connection goes, so nothing runs unlocked."""
-        try:
-            with self._locking():
-                self._lock.retake()
-        except BaseException:
-            self.link.close()
-            raise
-
-    def ensure_connected(self, timeout: float = _RECONNECT_SECONDS) -> None:
-        """Bring back a dropped connection, and the lock that went with it. Others wait for both."""
-        deadline = time.monotonic() + timeout
-        with self._recovering:
+    def ensure_connected(self) -> None:
+        """Bring back a dropped connection, and the lock that went with it."""
+        deadline = time.monotonic() + _RECONNECT_SECONDS
+        with self._alone:
             while not self.link.is_up:
-                with suppress(ConnectionLost):
-                    if self.link.try_connect():
-                        self.retake_lock()
-                        return
-                if time.monotonic() > deadline:
-                    raise ConnectionLost.to(self.host)
-                time.sleep(1)
+                try:
+                    with self.reconnecting():
+                        if not self.link.try_connect():
+                            raise ConnectionLost.to(self.host)
+                except ConnectionLost:
+                    if time.monotonic() > deadline:
+                        raise
+                    time.sleep(1)
+
+    @contextmanager
+    def reconnecting(self) -> Iterator[None]:
+        """For a block that makes a new connection. No one else uses it until it has the lock."""
+        with self._alone:
+            try:
+                yield
+                with self._naming_drops():
+                    self._lock.retake()
+            except BaseException:
+                self.link.close()
+                raise
 
     def failure(self, doing: str, output: str) -> Refusal:
         if output.lstrip().startswith("sudo") or "sudo: not found" in output:
@@ -196,16 +203,17 @@ class Shell:
         )
 
     @contextmanager
-    def _locking(self) -> Iterator[None]:
-        """One at a time. A drop ends the lock's script too, and must not pass for a rival."""
-        with self._recovering:
-            has_dropped = self.link.watch()
-            try:
-                yield
-            except Refusal:
-                if has_dropped():
-                    raise ConnectionLost.to(self.host) from None
-                raise
+    def _naming_drops(self) -> Iterator[Callable[[], bool]]:
+        """A drop also fails sudo's helper and the lock's script, which must not get the blame."""
+        has_dropped = self.link.watch()
+        try:
+            yield has_dropped
+        except DROPPED:
+            raise ConnectionLost.to(self.host) from None
+        except (Refusal, PyinfraError):
+            if has_dropped():
+                raise ConnectionLost.to(self.host) from None
+            raise
 
     def _arguments(self) -> dict[str, Any]:
         arguments = {
