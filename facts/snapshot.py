@@ -27,11 +27,14 @@ _IOMMU_TABLES = ("DMAR", "IVRS", "VIOT", "IORT")
 class HostSnapshot(FactBase[HostState]):
     """The hardware, the boot configuration, and what the host uses. It runs without root too."""
 
+    _inventory_name = ""
+
     @staticmethod
     def default() -> HostState:
         return HostState()
 
-    def command(self) -> str:
+    def command(self, inventory_name: str = "") -> str:
+        self._inventory_name = inventory_name
         return script("pci", "mdev", "residue", "snapshot")
 
     def process(self, output: Iterable[str]) -> HostState:
@@ -45,6 +48,7 @@ class HostSnapshot(FactBase[HostState]):
         tables = tuple(name for name in _IOMMU_TABLES if f"{_TABLES}/{name}" in present)
         entry = next_boot("\n".join(seen["grub"]), "\n".join(seen["grubenv"]))
         return HostState(
+            inventory_name=self._inventory_name,
             hostname=_first(seen["hostname"]),
             boot_id=values.get("/proc/sys/kernel/random/boot_id", ""),
             machine=machine,

@@ -31,6 +31,7 @@ def obstacles(session: Session) -> Iterator[Finding]:
             f"the IOMMU needs other kernel options, and there is no GRUB with {paths.GRUB_CONFIG}",
             f"In your boot loader, remove any iommu=off{options and ' and add '}{options}. "
             "Then reboot and run again.",
+            is_waivable=False,
         )
     if _initramfs_is_owed(session, _bound_at_boot(session)):
         yield from boot.cannot_rebuild(setup, _next_boot(session))
@@ -88,8 +89,7 @@ def bind_at_boot(session: Session, bound: Bound, chosen: boot.Functions) -> Step
     if not _initramfs_is_owed(session, bound):
         return
     entry, wanted = _next_boot(session), _binding_files(bound)
-    if findings := list(boot.cannot_rebuild(session.fact(BootSetup), entry)):
-        raise Refusal(*findings)
+    session.judge(boot.cannot_rebuild(session.fact(BootSetup), entry))
     session.plan(*MENDED_BY_HOST_STAGE)
     yield Change(
         f"bind {', '.join(bound) or 'nothing'} to vfio-pci at boot: rebuild "

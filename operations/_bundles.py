@@ -6,7 +6,7 @@ from pyinfra_kubevirt import upstream as pins
 from pyinfra_kubevirt.checks.versions import change_is_supported, suits_kubernetes
 from pyinfra_kubevirt.findings import Finding
 from pyinfra_kubevirt.kube.ownership import was_applied_by_us
-from pyinfra_kubevirt.manifests.common import first_container
+from pyinfra_kubevirt.manifests.common import CDI_API, KUBEVIRT_API, first_container
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations._installed import listed
 from pyinfra_kubevirt.runtime import Session, check, cluster_wide
@@ -25,8 +25,8 @@ _WITNESSES = {
 }
 # An operator can be new while what it runs is still old.
 _ROLLED_OUT = {
-    "cdi": ("cdi.kubevirt.io/v1beta1", "CDI", "observedVersion"),
-    "kubevirt": ("kubevirt.io/v1", "KubeVirt", "observedKubeVirtVersion"),
+    "cdi": (CDI_API, "CDI", "observedVersion"),
+    "kubevirt": (KUBEVIRT_API, "KubeVirt", "observedKubeVirtVersion"),
 }
 
 

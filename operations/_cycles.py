@@ -28,10 +28,12 @@ def run_cycles(session: Session, guest: Guest, ref: Ref) -> None:
     )
 
     def note_stopped(value: str | None) -> None:
-        if not was_running or was_found_stopped(vm):
-            client.patch(ref, {"metadata": {"annotations": {_FOUND_STOPPED: value}}})
+        client.patch(ref, {"metadata": {"annotations": {_FOUND_STOPPED: value}}})
 
-    note_stopped(None if was_running else "true")
+    if not was_running:
+        note_stopped("true")
+    elif was_found_stopped(vm):
+        note_stopped(None)
     rows: list[tuple[str, ...]] = []
     try:
         vmi, addresses, _ = _bring_up(session, guest, ref)

@@ -4,7 +4,6 @@ from pyinfra_kubevirt.checks import host as checks
 from pyinfra_kubevirt.checks import node_fit
 from pyinfra_kubevirt.checks.machine import node_address_is_fixed, os_is_supported
 from pyinfra_kubevirt.cluster_state import full_name
-from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.kube.survey import survey_guests
 from pyinfra_kubevirt.operations import _boot, _control_plane, _files, _reboot
 from pyinfra_kubevirt.operations._gpu import view_of
@@ -30,9 +29,8 @@ def for_binding(session: Session) -> None:
         if settings.builds_cluster
         else os_is_supported(state, settings)
     )
-    _judge(session, [*errors, *more])
-    if refused := list(_boot.obstacles(session)):
-        raise Refusal(*refused)
+    session.judge([*errors, *more])
+    session.judge(_boot.obstacles(session))
     session.judge(_reboot.warnings(session))
 
 
@@ -41,7 +39,7 @@ def for_kubernetes(session: Session) -> None:
     _files.read_record(session)
     wanted = (*checks.INSTALLABLE, node_address_is_fixed)
     findings = checks.run(wanted, session.host_state, session.settings)
-    _judge(session, [*findings, *_control_plane.obstacles(session)])
+    session.judge([*findings, *_control_plane.obstacles(session)])
 
 
 @check
@@ -53,10 +51,3 @@ def for_guests(session: Session) -> None:
     there, settings = set(map(full_name, view.cluster.vms)), session.settings
     if any(f"{settings.vm_namespace}/{guest.name}" not in there for guest in settings.all_guests):
         session.judge(node_fit.once_cards_are_offered(view))
-
-
-def _judge(session: Session, findings: list[Finding]) -> None:
-    session.judge(findings)
-    # No waiver moves the held packages under a running cluster.
-    if other_version := [each for each in findings if each.code == "kubernetes-version-differs"]:
-        raise Refusal(*other_version)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pyinfra_kubevirt.checks import first_permits
 from pyinfra_kubevirt.kube.ownership import was_applied_by_us
 from pyinfra_kubevirt.kube.wait import wait_ready
-from pyinfra_kubevirt.manifests import guest, hostpath
-from pyinfra_kubevirt.manifests.common import is_ours
+from pyinfra_kubevirt.manifests import hostpath
+from pyinfra_kubevirt.manifests.common import KUBEVIRT_API, is_ours
 from pyinfra_kubevirt.objects import Object, Ref
 from pyinfra_kubevirt.readiness import status_of
 from pyinfra_kubevirt.runtime import Session
@@ -70,6 +70,6 @@ def await_ready(session: Session, live: Object) -> None:
 def spare_their_guests(session: Session, live: Object | None, wanted: Object) -> None:
     """Call before the KubeVirt CR `live` is given the devices of `wanted`."""
     if first_permits.begins_to_restrict(live, wanted):
-        vms = listed(session, guest.API, "VirtualMachine")
-        vmis = listed(session, guest.API, "VirtualMachineInstance")
+        vms = listed(session, KUBEVIRT_API, "VirtualMachine")
+        vmis = listed(session, KUBEVIRT_API, "VirtualMachineInstance")
         session.judge(first_permits.shut_out(wanted, vms, vmis))

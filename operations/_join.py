@@ -49,9 +49,7 @@ def join(session: Session) -> Steps:
             f"{session.host.name} is not in the group workers, so it has no cluster to join",
             "Put it there, and its control plane in the group control_plane.",
         )
-    if found := list(obstacles(session)):
-        # No waiver lets a host into the wrong cluster.
-        raise Refusal(*found)
+    session.judge(obstacles(session))
     state, cluster = node_state(session), node_state(session.control_plane).cluster
     if not (state.has_kubeadm or session.is_planned("kubeadm-absent")):
         raise Refusal.of(
@@ -139,4 +137,5 @@ def _no_cluster(session: Session) -> Finding:
         "cluster-absent",
         f"the control plane, {session.roster.control_plane}, has no cluster to join",
         "Run deploys/s02_kubernetes.py on it first, or in the same run.",
+        is_waivable=False,
     )

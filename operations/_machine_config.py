@@ -12,6 +12,7 @@ from pyinfra_kubevirt.kube.diff import Difference, differences
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.wait import wait_until
 from pyinfra_kubevirt.manifests import guest
+from pyinfra_kubevirt.manifests.common import KUBEVIRT_API
 from pyinfra_kubevirt.manifests.machine_config import API, effects
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations import _power
@@ -105,7 +106,7 @@ def _instances(session: Session, reached: list[Object], everywhere: list[Object]
     nodes = [n for n in client.list("v1", "Node") if checks.pool_of(n, everywhere) in names]
     return [
         vmi
-        for vmi in client.list(guest.API, "VirtualMachineInstance")
+        for vmi in client.list(KUBEVIRT_API, "VirtualMachineInstance")
         if is_live(vmi) and dig(vmi, "status", "nodeName") in {Ref.of(n).name for n in nodes}
     ]
 
@@ -117,7 +118,7 @@ def _left_off_by_a_drain(
     instances = {full_name(vmi): vmi for vmi in _instances(session, reached, everywhere)}
     return [
         vm
-        for vm in session.cluster.list(guest.API, "VirtualMachine")
+        for vm in session.cluster.list(KUBEVIRT_API, "VirtualMachine")
         if vm["spec"].get("runStrategy") in ("RerunOnFailure", "Manual")
         and full_name(vm) in instances
         and not _power.is_stopped(vm, instances[full_name(vm)])
@@ -125,7 +126,9 @@ def _left_off_by_a_drain(
 
 
 def _owed(session: Session) -> list[Object]:
-    return list(filter(_power.is_owed_a_start, session.cluster.list(guest.API, "VirtualMachine")))
+    return list(
+        filter(_power.is_owed_a_start, session.cluster.list(KUBEVIRT_API, "VirtualMachine"))
+    )
 
 
 def _start_again(session: Session, machines: list[Object]) -> None:

@@ -11,13 +11,18 @@ from pyinfra_kubevirt.hostplan.node import NodeState
 from pyinfra_kubevirt.hostplan.packages import repository_url
 from pyinfra_kubevirt.operations import _files
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.runtime.readings import Question
 from pyinfra_kubevirt.templates import render
 
 
 def node_state(session: Session) -> NodeState:
+    return session.readings.answer(node_setup(session))
+
+
+def node_setup(session: Session) -> Question[NodeState]:
     settings = session.settings
-    return session.fact(
-        NodeSetup, repository_url(settings), session.shell.user, proxy.exports(settings)
+    return Question(
+        NodeSetup, (repository_url(settings), session.shell.user, proxy.exports(settings))
     )
 
 

@@ -3,29 +3,28 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-
-from gevent.lock import BoundedSemaphore
+from typing import Any
 
 from pyinfra_kubevirt import proofs
 from pyinfra_kubevirt import upstream as pins
 from pyinfra_kubevirt.facts.boot import BootSetup
 from pyinfra_kubevirt.facts.digest import FileDigests
+from pyinfra_kubevirt.facts.files import HostFiles
+from pyinfra_kubevirt.facts.images import ImageFiles
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.hostplan import paths
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.survey import survey_objects
 from pyinfra_kubevirt.manifests.hyperconverged import API_VERSIONS, KIND
 from pyinfra_kubevirt.objects import Ref
-from pyinfra_kubevirt.operations import _files
-from pyinfra_kubevirt.operations._node import node_state
-from pyinfra_kubevirt.operations._sources import stamp_of
+from pyinfra_kubevirt.operations._node import node_setup
+from pyinfra_kubevirt.operations._sources import remote_paths
 from pyinfra_kubevirt.runtime import Session, check
 from pyinfra_kubevirt.runtime.bundles import bundle
 from pyinfra_kubevirt.runtime.downloads import is_at_hand
+from pyinfra_kubevirt.runtime.readings import Question
 
 Read = Callable[[], object]
-# sshd allows ten sessions, and the lock and the API's connections may need seven.
-_COMMANDS_AT_ONCE = 3
 _ALSO_READ = (
     Ref("v1", "ServiceAccount", "default", "default"),
     Ref("v1", "Namespace", proofs.NAMESPACE),
@@ -39,29 +38,27 @@ def read_ahead(session: Session) -> None:
     """What fails here is left for the operation that needs it to report."""
     if not session.previewing:
         session.lock_host()
-    room = BoundedSemaphore(_COMMANDS_AT_ONCE)
-
-    def in_turn(read: Read) -> None:
-        with room:
-            read()
-
-    reads: list[Read] = [partial(in_turn, read) for read in _of_the_host(session)]
+    reads: list[Read] = [
+        partial(session.readings.read_together, batch) for batch in _of_the_host(session)
+    ]
     if session.roster.recall.start((session.previewing, session.host.current_op_hash)):
         reads.insert(0, partial(_of_the_cluster, session))
     _all_at_once(reads)
 
 
-def _of_the_host(session: Session) -> list[Read]:
-    settings = session.settings
-    if not (session.sees_host and settings.builds_cluster):
+def _of_the_host(session: Session) -> list[list[Question[Any]]]:
+    """Three commands: sshd allows ten sessions, and the lock and the API may need seven."""
+    if not (session.sees_host and session.settings.builds_cluster):
         return []
+    images = [Question(ImageFiles, (listed,))] if (listed := remote_paths(session)) else []
     return [
-        lambda: session.host_state,
-        partial(node_state, session),
-        partial(session.fact, FileDigests, (paths.VIRTCTL,)),
-        partial(_files.read_record, session),
-        partial(session.fact, BootSetup),
-        *(partial(stamp_of, session, guest) for guest in settings.all_guests[:1]),
+        [session.snapshot, Question(BootSetup)],
+        [node_setup(session)],
+        [
+            Question(FileDigests, ((paths.VIRTCTL,),)),
+            Question(HostFiles, (paths.MANAGED,)),
+            *images,
+        ],
     ]
 
 

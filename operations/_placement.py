@@ -11,6 +11,7 @@ from pyinfra_kubevirt.facts.images import ImageFiles
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.hardware.cards import select
 from pyinfra_kubevirt.manifests import volumes
+from pyinfra_kubevirt.manifests.common import CDI_API
 from pyinfra_kubevirt.objects import Object
 from pyinfra_kubevirt.operations import _kept
 from pyinfra_kubevirt.runtime import Session
@@ -52,7 +53,7 @@ class _Placement:
                     self._declared.setdefault(guest.name, {})[member] = guest
         self._volumes: dict[str, Object] = {}
         if self._declared and not session.is_planned("cluster-absent"):
-            found = session.cluster.list(volumes.API, "DataVolume", session.settings.vm_namespace)
+            found = session.cluster.list(CDI_API, "DataVolume", session.settings.vm_namespace)
             self._volumes = {each["metadata"]["name"]: each for each in found}
         for peer in self._peers:
             self._count_kept_disks(peer)

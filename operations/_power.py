@@ -14,7 +14,8 @@ from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_until
-from pyinfra_kubevirt.manifests.guest import API, instance_of
+from pyinfra_kubevirt.manifests.common import KUBEVIRT_API
+from pyinfra_kubevirt.manifests.guest import instance_of
 from pyinfra_kubevirt.objects import Object, Ref, condition, dig, is_true
 from pyinfra_kubevirt.runtime import Change, Session, Steps
 from pyinfra_kubevirt.status import Phase, Status, explained, failed, progressing, ready, stuck
@@ -164,7 +165,7 @@ def shut_down_for_reboot(session: Session) -> None:
     machines = []
     for vmi in instances_here(session):
         ref = Ref.of(vmi)
-        if vm := client.get(Ref(API, "VirtualMachine", ref.name, ref.namespace)):
+        if vm := client.get(Ref(KUBEVIRT_API, "VirtualMachine", ref.name, ref.namespace)):
             machines.append((vm, is_stopped(vm, vmi)))
         else:
             problem = f"{ref} has no VirtualMachine, so it would not come back from the reboot"
@@ -200,12 +201,12 @@ def _failed_starts(vm: Object | None) -> int:
 
 
 def _owed(client: Client) -> list[Ref]:
-    return [Ref.of(vm) for vm in client.list(API, "VirtualMachine") if is_owed_a_start(vm)]
+    return [Ref.of(vm) for vm in client.list(KUBEVIRT_API, "VirtualMachine") if is_owed_a_start(vm)]
 
 
 def instances_here(session: Session) -> list[Object]:
     try:
-        instances = session.cluster.list(API, "VirtualMachineInstance")
+        instances = session.cluster.list(KUBEVIRT_API, "VirtualMachineInstance")
     except Refusal as refusal:
         if refusal.findings[0].code == "cluster-absent":
             return []
@@ -232,7 +233,7 @@ def _record_phases(client: Client, vmi: Object, phases: list[str], is_watched: E
     ref = Ref.of(vmi)
     while True:
         for _, seen in client.watch(
-            API, ref.kind, ref.namespace, fields=f"metadata.name={ref.name}"
+            KUBEVIRT_API, ref.kind, ref.namespace, fields=f"metadata.name={ref.name}"
         ):
             if seen["metadata"]["uid"] == vmi["metadata"]["uid"]:
                 phases.append(dig(seen, "status", "phase"))

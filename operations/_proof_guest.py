@@ -10,6 +10,7 @@ from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.survey import survey_launcher
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_gone, wait_ready, wait_until
+from pyinfra_kubevirt.manifests.common import KUBEVIRT_API
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.status import Phase, Status, progressing, ready
@@ -44,7 +45,7 @@ def observe(
 
 
 def instances(session: Session) -> list[Ref]:
-    return _ours(session, "kubevirt.io/v1", "VirtualMachineInstance")
+    return _ours(session, KUBEVIRT_API, "VirtualMachineInstance")
 
 
 def tear_down(session: Session) -> None:

@@ -9,10 +9,10 @@ from pyinfra_kubevirt.cluster_state import full_name
 from pyinfra_kubevirt.facts.boot import BootSetup
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.hostplan import kubeadm
+from pyinfra_kubevirt.hostplan.kubeadm import name_conflicts
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.wait import wait_gone
-from pyinfra_kubevirt.manifests.common import is_ours
-from pyinfra_kubevirt.manifests.guest import API
+from pyinfra_kubevirt.manifests.common import KUBEVIRT_API, is_ours
 from pyinfra_kubevirt.objects import Ref
 from pyinfra_kubevirt.operations import _files, _kept, _power
 from pyinfra_kubevirt.operations._cluster import KUBEVIRT
@@ -50,7 +50,7 @@ def confirmed(session: Session) -> None:
         )
     elif has_our_cluster(session):
         _kept.on_host(session)
-        _require_its_own_name(session)
+        session.judge(name_conflicts(node_state(session).cluster, session.node_name))
         _require_no_other_nodes(session, going=settings.confirm_reset)
 
 
@@ -113,7 +113,7 @@ def kubevirt_removed(session: Session) -> Steps:
     if not (resources := list(map(Ref.of, client.list(KUBEVIRT.api_version, KUBEVIRT.kind)))):
         return
     # Uninstalling deletes every guest, and with it the claims that it owns.
-    machines = client.list(API, "VirtualMachine")
+    machines = client.list(KUBEVIRT_API, "VirtualMachine")
     if left := [vm for vm in machines if not (session.previewing and is_ours(vm))]:
         session.log(f"KubeVirt goes with the cluster: it has {', '.join(map(full_name, left))}")
         return
@@ -174,16 +174,6 @@ def unless_broken(session: Session, doing: str) -> Iterator[None]:
             Severity.WARNING,
         )
         session.judge([skipped])
-
-
-def _require_its_own_name(session: Session) -> None:
-    """Under another name, the cluster would show none of its guests and disks."""
-    if (known_as := node_state(session).cluster.kubelet_name) not in (None, session.node_name):
-        raise Refusal.of(
-            "cluster-different",
-            f"the cluster knows this host as {known_as}, and the settings say {session.node_name}",
-            f"Set node_name to {known_as}: its disks are tied to that name.",
-        )
 
 
 def _require_no_qemu(session: Session) -> None:

@@ -8,7 +8,7 @@ from pyinfra_kubevirt.hostplan.belongings import Belongings
 from pyinfra_kubevirt.hostplan.kept import POLICY, Disk
 from pyinfra_kubevirt.manifests import volumes
 from pyinfra_kubevirt.manifests.addons import LOCAL_PATH_CLASS
-from pyinfra_kubevirt.manifests.guest import API
+from pyinfra_kubevirt.manifests.common import CDI_API, KUBEVIRT_API
 from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.operations import _kept
 from pyinfra_kubevirt.operations._node import node_state
@@ -104,6 +104,6 @@ def _belongings(session: Session) -> Belongings:
         nodes=client.list("v1", "Node"),
         volumes=client.list("v1", "PersistentVolume"),
         claims=client.list("v1", "PersistentVolumeClaim"),
-        data_volumes=client.list(volumes.API, "DataVolume"),
-        machines=client.list(API, "VirtualMachine"),
+        data_volumes=client.list(CDI_API, "DataVolume"),
+        machines=client.list(KUBEVIRT_API, "VirtualMachine"),
     )

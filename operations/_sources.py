@@ -36,6 +36,10 @@ def local_file(guest: Guest) -> Path:
     return Path(os.path.expanduser(guest.image))
 
 
+def remote_paths(session: Session) -> tuple[str, ...]:
+    return tuple(filter(None, (each.image_remote_path for each in session.settings.all_guests)))
+
+
 def stamp_of(session: Session, guest: Guest) -> str:
     """Empty for a URL and for a missing file. One command answers for all guests."""
     if guest.image_local_path and os.path.isfile(local_file(guest)):
@@ -43,7 +47,7 @@ def stamp_of(session: Session, guest: Guest) -> str:
         return ImageFile(status.st_size, int(status.st_mtime)).stamp
     if guest.image_remote_path is None or not session.sees_host:
         return ""
-    paths = tuple(filter(None, (each.image_remote_path for each in session.settings.all_guests)))
+    paths = remote_paths(session)
     file = session.fact(ImageFiles, paths)[paths.index(guest.image_remote_path)]
     return file.stamp if file else ""
 

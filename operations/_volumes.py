@@ -10,7 +10,8 @@ from pyinfra_kubevirt.hostplan.paths import LOCAL_PATH
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_gone, wait_until
 from pyinfra_kubevirt.manifests import volumes
 from pyinfra_kubevirt.manifests.addons import LOCAL_PATH_CLASS
-from pyinfra_kubevirt.manifests.guest import API, volumes_of
+from pyinfra_kubevirt.manifests.common import CDI_API, KUBEVIRT_API
+from pyinfra_kubevirt.manifests.guest import volumes_of
 from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
 from pyinfra_kubevirt.operations import _kept
 from pyinfra_kubevirt.runtime import Session
@@ -26,9 +27,9 @@ class Holdings:
 
     def __init__(self, session: Session) -> None:
         self.namespace = session.settings.vm_namespace
-        self.volumes = self._by_name(session, volumes.API, "DataVolume")
+        self.volumes = self._by_name(session, CDI_API, "DataVolume")
         self.volumes |= {Ref.of(each).name: each for each in _kept.planned_volumes(session)}
-        self.machines = self._by_name(session, API, "VirtualMachine")
+        self.machines = self._by_name(session, KUBEVIRT_API, "VirtualMachine")
 
     def ref(self, name: str) -> Ref:
         return volumes.volume_ref(self.namespace, name)

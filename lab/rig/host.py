@@ -55,7 +55,8 @@ class Host:
         for card in cards:
             self._sysfs.add_card(card)
         self._start_sshd()
-        self.kubelet_port = free_port(self.address)
+        # Below the ports that the kernel hands out, on an address that only this host has.
+        self.kubelet_port = 20250
 
     def path(self, path: str) -> Path:
         """Where the host's file is on this machine."""

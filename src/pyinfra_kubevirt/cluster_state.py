@@ -11,6 +11,7 @@ from pyinfra_kubevirt.stragglers import node_of, only_stragglers_remain, pinned_
 Objects = tuple[Object, ...]
 
 CREATED_BY = "kubevirt.io/created-by"
+HOSTNAME = "kubernetes.io/hostname"
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 STATE_OF = "persistent-state-for"
 """The label by which KubeVirt finds a guest's TPM and EFI state."""

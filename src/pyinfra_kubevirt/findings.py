@@ -1,5 +1,6 @@
 """The one vocabulary for anything that is wrong: a code, what was seen, and what to do."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from textwrap import indent
@@ -18,12 +19,15 @@ class Finding:
     problem: str
     remedy: str
     severity: Severity = Severity.ERROR
+    is_waivable: bool = True
 
     @property
     def is_error(self) -> bool:
         return self.severity is Severity.ERROR
 
-    def waived(self) -> "Finding":
+    def under(self, waived_codes: Collection[str]) -> "Finding":
+        if not (self.is_error and self.is_waivable and self.code in waived_codes):
+            return self
         return replace(self, problem=f"{self.problem} (waived)", severity=Severity.WARNING)
 
     def __str__(self) -> str:

@@ -1,10 +1,11 @@
 """The proxy settings, as programs read them."""
 
+from base64 import b64encode
 from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from shlex import quote
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from pyinfra_kubevirt.settings import Settings
 
@@ -46,6 +47,12 @@ def apt_exports(settings: Settings, repository: str) -> str:
 
 def _exported(variables: dict[str, str]) -> str:
     return "".join(f"export {key}={quote(value)}\n" for key, value in variables.items())
+
+
+def basic_login(url: SplitResult) -> str:
+    """The user and password of a proxy's or a mirror's URL, as a header's value."""
+    pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
+    return f"Basic {b64encode(pair.encode()).decode()}"
 
 
 def is_excepted(host: str, no_proxy: Sequence[str]) -> bool:

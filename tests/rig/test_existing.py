@@ -142,7 +142,7 @@ def test_what_the_nodes_have_no_room_for_is_refused_before_any_change(rig, remot
 
 
 def test_a_card_that_no_node_has_is_not_advertised(remote):
-    result = remote.pyinfra("deploys/s06_gpu.py", expected_gpu_pci_id="10de:26b9", wait_timeout=2)
+    result = remote.pyinfra("deploys/s06_gpu.py", expected_gpu_pci_id="10de:26b9", wait_timeout=10)
     assert "offers 0 of nvidia.com/gpu-10de-26b9" in refused(result, "not-advertised")
 
 

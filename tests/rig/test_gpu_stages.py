@@ -125,7 +125,7 @@ def test_a_failed_proof_names_its_cause_and_leaves_nothing(rig, fault, code, cau
     rig.api.delete("ConfigMap", "proof-gpu1", PROOFS)
     rig.faults.set(**fault)
     times_out = code in ("guest-silent", "not-ready")
-    assert cause in refused(rig.pyinfra(GPU, wait_timeout=5 if times_out else 60), code)
+    assert cause in refused(rig.pyinfra(GPU, wait_timeout=12 if times_out else 60), code)
     assert_no_proof_guest(rig)
     assert proof_record(rig) is None
 

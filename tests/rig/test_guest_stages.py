@@ -184,7 +184,7 @@ def test_a_stopped_guest_stays_stopped_through_reruns_and_cycles(rig):
     assert instance(rig) is None
     refused(rig.pyinfra(RUNTIME), "guest-not-running")
     rig.faults.set(no_agent=True)
-    kill_at(rig, "virtualmachines/start", CYCLES, lifecycle_cycles=1)
+    kill_at(rig, "virtualmachines/start", CYCLES, lifecycle_cycles=1, guest_boot_timeout=600)
     rig.faults.clear()
     wait_until(lambda: running(rig), "the guest that the killed run started")
     assert "leave windows stopped" in succeeded(rig.pyinfra(CYCLES, lifecycle_cycles=1))
@@ -288,7 +288,14 @@ def test_failed_starts_count_only_while_they_grow_and_do_not_hide_a_stop(rig):
     assert "times in a row" in refused(result, "guest-not-started")
     assert "replaced-disk" not in str(machine(rig)["metadata"].get("annotations"))
 
-    rig.faults.set(guest_fails_to_start=False, launcher_unschedulable=True)
+    def failures():
+        return machine(rig)["status"]["startFailure"]["consecutiveFailCount"]
+
+    # In two steps, or a launcher that was made just before could still start.
+    rig.faults.set(launcher_unschedulable=True)
+    before = failures()
+    wait_until(lambda: failures() > before + 1, "an attempt that was made since")
+    rig.faults.set(guest_fails_to_start=False)
     wait_until(lambda: "Unschedulable" in str(instance(rig)), "the next attempt")
     assert "times in a row" not in refused(rig.pyinfra(GUESTS, wait_timeout=2), "guest-not-started")
 

@@ -122,7 +122,7 @@ def test_vgpu_through_nvidias_plugin():
         host.offer_vgpus(GPU, T4_TYPES)
         # As the GPU Operator's guide has it: its device manager makes them, and KubeVirt does not.
         off = {"spec": {"configuration": {"mediatedDevicesConfiguration": {"enabled": False}}}}
-        rig.api.patch("KubeVirt", "kubevirt", "kubevirt", off)
+        wait_until(lambda: rig.api.patch("KubeVirt", "kubevirt", "kubevirt", off), "its webhook")
         refused_unchanged(rig, GPU_STAGE, "provider-missing")
         make_mediated(FolderMachine("gpu1", host.root), ["nvidia-232"])
         rig.install(nvidia.installed(nvidia.PLUGIN))

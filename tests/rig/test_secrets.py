@@ -22,15 +22,16 @@ def encoded(text):
 
 
 @contextmanager
-def command_lines():
-    """The hosts' sandboxes share this machine's process list."""
+def sampled(look):
+    """All that `look` finds at some moment. A kill at that moment would have left it there."""
     seen, done = set(), threading.Event()
 
     def sample():
         while not done.wait(0.05):
-            for path in Path("/proc").glob("[0-9]*/cmdline"):
-                with suppress(OSError):
-                    seen.add(path.read_bytes().decode(errors="replace"))
+            with suppress(OSError):
+                for path in look():
+                    with suppress(OSError):
+                        seen.add(path.read_bytes().decode(errors="replace"))
 
     thread = threading.Thread(target=sample)
     thread.start()
@@ -53,7 +54,12 @@ def test_no_marker_is_found():
         }
         for name in ("uploaded", "stored")
     ]
-    with bare_rig({"plane": [Card()], "worker": []}) as rig, command_lines() as processes:
+    with (
+        bare_rig({"plane": [Card()], "worker": []}) as rig,
+        # The hosts' sandboxes share this machine's process list.
+        sampled(lambda: Path("/proc").glob("[0-9]*/cmdline")) as processes,
+        sampled(lambda: rig.home.rglob("*")) as files,
+    ):
         for guest in guests:
             make_qcow2(rig.hosts[0].path(guest["image_remote_path"]))
         by_minio = {"guests": guests, "image_import_route": "minio"}
@@ -82,13 +88,15 @@ def test_no_marker_is_found():
             "user data": MARKER,
             "user data as sent": encoded(user_data),
         }
-        files = [path for path in rig.home.rglob("*") if path.is_file()]
+        files |= {
+            each.read_text(errors="replace") for each in rig.home.rglob("*") if each.is_file()
+        }
         places = {
             "output": output,
             "process list": "".join(
                 [*processes, *(c for host in rig.hosts for c in host.commands())]
             ),
-            "controller": "".join(path.read_text(errors="replace") for path in files),
+            "controller": "".join(list(files)),
         }
     assert "curl" in places["process list"] and "kubeadm" in places["process list"]
     assert files

@@ -5,11 +5,13 @@ import subprocess
 import pytest
 
 from lab.rig import wait_until
+from lab.rig.relay import Relay
 from lab.rig.running import finish
 from tests.rig.apt_repository import bare_rig
-from tests.rig.expect import refused, succeeded
+from tests.rig.expect import quiet, refused, succeeded
+from tests.rig.known_hosts import also_at
+from tests.rig.site import SITE
 
-SITE = "deploys/site.py"
 STORAGE = ("Deployment", "local-path-provisioner", "local-path-storage")
 
 
@@ -23,13 +25,27 @@ def is_up(rig):
     return rig.api.get(*STORAGE)["status"].get("readyReplicas")
 
 
-def test_kubevirt_and_cdi_start_while_storage_is_not_ready(rig):
+def test_later_addons_start_meanwhile_and_the_wait_outlives_ssh_and_the_api_server(rig, tmp_path):
+    host = rig.hosts[0]
     rig.faults.set(crash_loop="local-path")
-    run = rig.start("pyinfra", "-y", rig.inventory(), SITE)
-    wait_until(lambda: rig.api.list("KubeVirt") and rig.api.list("CDI"), "the later add-ons")
-    assert not is_up(rig)
-    rig.faults.clear()
-    succeeded(finish(run))
+    with Relay((host.address, host.port)) as relay:
+        known = also_at(host, relay.port, tmp_path)
+        inventory = rig.inventory(ssh_port=relay.port, ssh_known_hosts_file=known, wait_timeout=300)
+        run = rig.start("pyinfra", "-y", inventory, SITE)
+        wait_until(lambda: rig.api.list("KubeVirt") and rig.api.list("CDI"), "the later add-ons")
+        assert not is_up(rig)
+        relay.cut()
+        wait_until(lambda: relay.connections == 2 or run.poll() is not None, "a new connection")
+        rig.server.restart()
+        rig.faults.clear()
+        assert "a guest reported" in succeeded(finish(run))
+    quiet(rig, SITE)
+
+
+def test_a_rerun_reads_the_host_in_three_commands(rig):
+    host, before = rig.hosts[0], len(rig.hosts[0].commands())
+    succeeded(rig.pyinfra(SITE))
+    assert len(host.commands()) - before == 5, "the lock and admin.conf take one each"
 
 
 def test_the_preview_before_the_prompt_leaves_a_rollout_to_the_run(rig):

@@ -262,9 +262,11 @@ def test_an_upload_from_the_host_is_converted_and_can_be_cloned(rig, api):
     address = api.get("Service", "cdi-uploadproxy", "cdi")["spec"]["clusterIP"]
     name = "cdi-uploadproxy.cdi.svc:8443"
     curl = f"curl -fsS --cacert /tmp/ca.crt --resolve {name}:{address} -X POST -T /srv/image.qcow2"
-    curl += f" https://{name}/v1beta1/upload -H 'Authorization: Bearer %s'"
-    assert "401" in host.ssh(curl % "wrong").output
-    assert host.ssh(curl % token).returncode == 0
+    curl += f" https://{name}/v1beta1/upload -H @/tmp/header"
+    host.write("/tmp/header", "Authorization: Bearer wrong")
+    assert "401" in host.ssh(curl).output
+    host.write("/tmp/header", f"Authorization: Bearer {token}")
+    assert host.ssh(curl).returncode == 0
 
     volume(api, "copy", {"pvc": {"name": "golden", "namespace": "default"}})
     wait_for(api, "DataVolume", "copy", "Succeeded")
@@ -317,7 +319,8 @@ def test_an_s3_import_is_signed_for_a_real_minio(rig, api):
     wait_until(lambda: holds(api.get("Deployment", "s3", "default"), "Available"))
     curl = "curl -fsS --aws-sigv4 aws:amz:us-east-1:s3 -u someone:a-long-secret -X PUT"
     curl += " -H x-amz-content-sha256:UNSIGNED-PAYLOAD"
-    sent = rig.hosts[0].ssh(f"{curl} {url}/images && {curl} -T /srv/s3.qcow2 {url}/images/a")
+    wait_until(lambda: rig.hosts[0].ssh(f"{curl} {url}/images").returncode == 0, "the Service")
+    sent = rig.hosts[0].ssh(f"{curl} -T /srv/s3.qcow2 {url}/images/a")
     assert sent.returncode == 0, sent.output
     volume(api, "stored", {"s3": {"url": f"{url}/images/a", "secretRef": "s3"}})
     wait_for(api, "DataVolume", "stored", "Succeeded")

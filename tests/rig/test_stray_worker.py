@@ -10,7 +10,7 @@ from pyinfra_kubevirt.hostplan.kept import POLICY
 from pyinfra_kubevirt.hostplan.kubeadm import ADMIN_CONF, CA
 from tests.rig.apt_repository import bare_rig
 from tests.rig.expect import refused, succeeded
-from tests.rig.test_workers import IMAGE, RESET, SITE, guest, replaced, state_folder
+from tests.rig.site import IMAGE, RESET, SITE, guest, replaced, state_folder
 
 KUBELET_CERTIFICATE = "/var/lib/kubelet/pki/kubelet-client-current.pem"
 
@@ -76,6 +76,11 @@ def test_a_guest_is_not_made_anew_elsewhere_while_the_host_of_its_kept_disk_fail
         rig.api.delete("DataVolume", volume["metadata"]["name"], "vms")
     wait_until(lambda: not rig.api.list("DataVolume"), "its volumes to go")
     rig.api.delete("Node", "worker")
+    # The controller manager would collect these a minute later, in the middle of a run.
+    for pod in rig.api.list("Pod"):
+        if pod["spec"].get("nodeName") == "worker":
+            name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+            rig.api.delete("Pod", name, namespace, gracePeriodSeconds=0)
     rig.hosts[1].write("/run/rig/failing-join", "the kubelet is unhealthy")
     refused(rig.pyinfra(SITE, windows_vm_gpus=0), "kubeadm-failed")
     assert rig.api.list("VirtualMachine") == rig.api.list("DataVolume") == []

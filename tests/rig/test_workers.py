@@ -2,7 +2,6 @@
 
 import json
 import signal
-from contextlib import contextmanager
 from datetime import UTC, datetime
 
 import pytest
@@ -19,9 +18,9 @@ from pyinfra_kubevirt.manifests.common import MANAGED
 from pyinfra_kubevirt.manifests.volumes import volume_ref
 from tests.rig.apt_repository import bare_rig
 from tests.rig.expect import quiet, refused, succeeded
+from tests.rig.site import IMAGE, RESET, SITE, guest, replaced, state_folder
 
-SITE, RESET = "deploys/site.py", "deploys/reset.py"
-GPU, IMAGE = "0000:01:00.0", "/srv/windows.qcow2"
+GPU = "0000:01:00.0"
 T4, L40S, RADEON = "10de:1eb8", "10de:26b9", "1002:73bf"
 HOSTS = {
     "plane": [Card(pci_id=T4)],
@@ -63,19 +62,6 @@ def lasting(host):
     return {path: data for path, data in named.items() if not path.startswith(ignored)}
 
 
-@contextmanager
-def replaced(host, path, text):
-    before = host.path(path).read_text()
-    if text is None:
-        host.path(path).unlink()
-    else:
-        host.write(path, text)
-    try:
-        yield
-    finally:
-        host.write(path, before)
-
-
 def nodes(rig):
     return sorted(node["metadata"]["name"] for node in rig.api.list("Node"))
 
@@ -83,15 +69,6 @@ def nodes(rig):
 def permitted(rig):
     configuration = rig.api.get("KubeVirt", "kubevirt", "kubevirt")["spec"]["configuration"]
     return {e["pciVendorSelector"] for e in configuration["permittedHostDevices"]["pciHostDevices"]}
-
-
-def guest(rig):
-    return rig.api.get("VirtualMachineInstance", "windows", "vms")
-
-
-def state_folder(rig):
-    [claim] = rig.api.list("PersistentVolumeClaim", "vms", "persistent-state-for=windows")
-    return rig.volume(claim["metadata"]["name"], "vms").parent
 
 
 def test_two_control_planes_are_refused(rig, tmp_path):

@@ -9,7 +9,7 @@ from pyinfra_kubevirt.cluster_state import SELECTED_NODE, ClusterState
 from pyinfra_kubevirt.findings import Refusal, Severity
 from pyinfra_kubevirt.hardware.state import HostState
 from pyinfra_kubevirt.manifests import volumes
-from pyinfra_kubevirt.manifests.guest import API
+from pyinfra_kubevirt.manifests.common import KUBEVIRT_API
 from pyinfra_kubevirt.manifests.rendering import own_objects
 from pyinfra_kubevirt.objects import Ref, merged
 from pyinfra_kubevirt.operations._power import is_stopped
@@ -60,7 +60,9 @@ def instance(**spec):
         "conditions": [{"type": "Ready", "status": "True"}],
         "phaseTransitionTimestamps": [{"phaseTransitionTimestamp": long_ago}],
     }
-    return Ref(API, "VirtualMachineInstance", "windows", "vms").stub(spec=spec, status=status)
+    return Ref(KUBEVIRT_API, "VirtualMachineInstance", "windows", "vms").stub(
+        spec=spec, status=status
+    )
 
 
 def rebuild(*objects):

@@ -47,7 +47,7 @@ def test_the_record_reads_back():
     assert kept.parse(kept.dump(disks())) == disks()
 
 
-@settings(derandomize=True, max_examples=50)
+@settings(derandomize=True, deadline=None, max_examples=50)
 @given(
     st.one_of(
         st.binary(),

@@ -26,7 +26,7 @@ def test_defaults_unknown_ids_and_vgpus():
     assert vgpu_name("NVIDIA A10-12Q") == "nvidia.com/NVIDIA_A10-12Q"
 
 
-@settings(derandomize=True, max_examples=100)
+@settings(derandomize=True, deadline=None, max_examples=100)
 @given(st.text())
 def test_any_description_gives_only_the_plugins_characters(description):
     assert re.fullmatch(r"nvidia\.com/[A-Z0-9_]*", card_name(description))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from pyinfra_kubevirt.findings import Finding
 from pyinfra_kubevirt.manifests.addons import DEFAULT_CLASS
+from pyinfra_kubevirt.manifests.common import CDI_API, KUBEVIRT_API
 from pyinfra_kubevirt.objects import Object, dig
 from pyinfra_kubevirt.settings import Settings
 
@@ -42,12 +43,12 @@ def storage_part(settings: Settings) -> Part:
 
 
 KUBEVIRT = Part(
-    "kubevirt.io/v1",
+    KUBEVIRT_API,
     "KubeVirt",
     Finding("kubevirt-absent", "KubeVirt is not installed", "Run deploys/s04_kubevirt.py."),
 )
 CDI = Part(
-    "cdi.kubevirt.io/v1beta1",
+    CDI_API,
     "CDI",
     Finding("cdi-absent", "CDI is not installed", "Run deploys/s05_minio_cdi.py."),
 )

@@ -150,5 +150,5 @@ def _persistence(state: HostState, cards: Sequence[Card], settings: Settings) ->
 
 
 def _waiving(link: Link, codes: Sequence[str]) -> Link:
-    findings = (f.waived() if f.is_error and f.code in codes else f for f in link.findings)
+    findings = (finding.under(codes) for finding in link.findings)
     return replace(link, findings=tuple(findings))

@@ -84,7 +84,6 @@ def forget_returned(record: Record, state: HostState, chosen: Functions) -> None
 
 
 def never_bound(state: HostState, functions: Functions) -> Iterator[Finding]:
-    """What no waiver can allow."""
     for address, function in functions.items():
         uses = state.uses.get(address)
         if function.is_bridge or uses:
@@ -93,6 +92,7 @@ def never_bound(state: HostState, functions: Functions) -> Iterator[Finding]:
                 "host-needs-device",
                 f"{function} {what}, so it is never given to {VFIO}",
                 "Choose another device.",
+                is_waivable=False,
             )
 
 
@@ -126,6 +126,7 @@ def cannot_rebuild(boot: BootState, entry: BootEntry) -> Iterator[Finding]:
             "initramfs-unsupported",
             f"the next boot's {entry.initramfs} is missing, or initramfs-tools does not build it",
             f"Bind the card to {VFIO} at boot by your own means, and leave out stage 00.",
+            is_waivable=False,
         )
     elif boot.free_bytes < image.size * _GROWTH:
         yield Finding(
@@ -133,6 +134,7 @@ def cannot_rebuild(boot: BootState, entry: BootEntry) -> Iterator[Finding]:
             f"/boot has {boot.free_bytes // _MIB} MiB free, and a second initramfs beside the "
             f"present one needs about {int(image.size * _GROWTH) // _MIB + 1} MiB",
             "Remove old kernels: sudo apt autoremove --purge",
+            is_waivable=False,
         )
 
 

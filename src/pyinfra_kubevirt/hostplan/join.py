@@ -91,19 +91,17 @@ def conflicts(
             "cluster-different",
             f"the host is listed as a worker, but has a control plane: {', '.join(sorted(own))}",
             f"Take it out of the group workers. {kubeadm.BY_HAND}",
+            is_waivable=False,
         )
     elif is_stranger and (worker.authorities or has_joined(worker)):
         yield Finding(
             "cluster-different",
             f"the host is a node of another cluster: its {kubeadm.CA} is not the control plane's",
             "Remove it from that cluster, and run `sudo kubeadm reset` on it.",
+            is_waivable=False,
         )
-    elif worker.kubelet_name not in (None, node):
-        yield Finding(
-            "cluster-different",
-            f"the host has joined as {worker.kubelet_name}, and the settings ask for {node}",
-            f"Set node_name to {worker.kubelet_name}: its disks are tied to that name.",
-        )
+    else:
+        yield from kubeadm.name_conflicts(worker, node)
     yield from kubeadm.version_conflicts(cluster.values.get("version"), settings.kubernetes_version)
 
 
@@ -120,6 +118,7 @@ def node_conflicts(
             f"the cluster already has a node named {name}, and this host has not joined it",
             "Give this host another node_name. If that node is gone for good, or was this host "
             f"before a reinstall: kubectl delete node {name}",
+            is_waivable=False,
         )
     else:
         running = dig(live, "status", "nodeInfo", "kubeletVersion", default="").partition("+")[0]

@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass, field, replace
 from posixpath import basename
 from typing import Self
 
-from pyinfra_kubevirt.cluster_state import SELECTED_NODE, STATE_OF
+from pyinfra_kubevirt.cluster_state import HOSTNAME, SELECTED_NODE, STATE_OF
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.hostplan import paths
 from pyinfra_kubevirt.hostplan.files import File
 from pyinfra_kubevirt.manifests import volumes
 from pyinfra_kubevirt.manifests.addons import LOCAL_PATH_CLASS
-from pyinfra_kubevirt.manifests.common import HOSTNAME, MANAGED
+from pyinfra_kubevirt.manifests.common import MANAGED
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.guest_values import size_text

@@ -149,6 +149,17 @@ def conflicts(cluster: ClusterFiles, wanted: Mapping[str, Object]) -> Iterator[F
         )
 
 
+def name_conflicts(files: ClusterFiles, node: str) -> Iterator[Finding]:
+    """Under another name, the cluster would show none of the host's guests and disks."""
+    if (known_as := files.kubelet_name) not in (None, node):
+        yield Finding(
+            "cluster-different",
+            f"the cluster knows this host as {known_as}, and the settings say {node}",
+            f"Set node_name to {known_as}: its disks are tied to that name.",
+            is_waivable=False,
+        )
+
+
 def version_conflicts(
     running: str | None, wanted: str, who: str = "the cluster"
 ) -> Iterator[Finding]:
@@ -158,4 +169,5 @@ def version_conflicts(
             f"{who} runs Kubernetes {running}, and the settings ask for {wanted}",
             f"Set kubernetes_version to {running}. To change it, upgrade with `kubeadm upgrade`, "
             "one minor at a time, and then set the new version.",
+            is_waivable=False,
         )

@@ -8,10 +8,10 @@ from pyinfra_kubevirt.cluster_state import ClusterState, devices_held, full_name
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.manifests import hostpath, metallb, nfs
+from pyinfra_kubevirt.manifests.common import CDI_API, KUBEVIRT_API
 from pyinfra_kubevirt.objects import Object, dig
 from pyinfra_kubevirt.stragglers import DAEMON_LABEL
 
-_CDI = "cdi.kubevirt.io/v1beta1"
 _STACK = (
     "kube-system",
     "local-path-storage",
@@ -27,7 +27,7 @@ _STACK = (
 _Source = tuple[str, str, str, str | None, str]
 _OFFERS: list[_Source] = [
     ("nodes", "v1", "Node", None, ""),
-    ("kubevirt", "kubevirt.io/v1", "KubeVirt", None, ""),
+    ("kubevirt", KUBEVIRT_API, "KubeVirt", None, ""),
 ]
 _CLAIMS: list[_Source] = [
     ("device_classes", slices.API, "DeviceClass", None, ""),
@@ -37,18 +37,18 @@ _CLAIMS: list[_Source] = [
 _GUESTS: list[_Source] = [
     *_OFFERS,
     *_CLAIMS,
-    ("vms", "kubevirt.io/v1", "VirtualMachine", None, ""),
-    ("vmis", "kubevirt.io/v1", "VirtualMachineInstance", None, ""),
+    ("vms", KUBEVIRT_API, "VirtualMachine", None, ""),
+    ("vmis", KUBEVIRT_API, "VirtualMachineInstance", None, ""),
     ("launchers", "v1", "Pod", None, "kubevirt.io=virt-launcher"),
-    ("data_volumes", _CDI, "DataVolume", None, ""),
+    ("data_volumes", CDI_API, "DataVolume", None, ""),
     ("proofs", "v1", "ConfigMap", proofs.NAMESPACE, ""),
 ]
 _REST: list[_Source] = [
-    ("cdi", _CDI, "CDI", None, ""),
+    ("cdi", CDI_API, "CDI", None, ""),
     ("workloads", "apps/v1", "Deployment", None, ""),
     ("workloads", "apps/v1", "DaemonSet", None, ""),
     ("storage_classes", "storage.k8s.io/v1", "StorageClass", None, ""),
-    ("storage_profiles", _CDI, "StorageProfile", None, ""),
+    ("storage_profiles", CDI_API, "StorageProfile", None, ""),
     ("daemon_pods", "v1", "Pod", None, DAEMON_LABEL),
     ("claims", "v1", "PersistentVolumeClaim", None, ""),
     ("services", "v1", "Service", None, ""),

@@ -1,11 +1,11 @@
 """The CDI custom resource."""
 
 from pyinfra_kubevirt import proxy
-from pyinfra_kubevirt.manifests.common import MANAGED
+from pyinfra_kubevirt.manifests.common import CDI_API, MANAGED
 from pyinfra_kubevirt.objects import Object, Ref
 from pyinfra_kubevirt.settings import Settings
 
-CDI_RESOURCE = Ref("cdi.kubevirt.io/v1beta1", "CDI", "cdi")
+CDI_RESOURCE = Ref(CDI_API, "CDI", "cdi")
 UPLOAD_PROXY = "cdi-uploadproxy"
 UPLOAD_PROXY_CA = "cdi-uploadproxy-signer-bundle"
 PRIVATE_CA = "pyinfra-kubevirt-ca"

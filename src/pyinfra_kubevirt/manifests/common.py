@@ -4,7 +4,8 @@ from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 
 MANAGED = {"app.kubernetes.io/managed-by": "pyinfra-kubevirt"}
-HOSTNAME = "kubernetes.io/hostname"
+KUBEVIRT_API = "kubevirt.io/v1"
+CDI_API = "cdi.kubevirt.io/v1beta1"
 CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 
 

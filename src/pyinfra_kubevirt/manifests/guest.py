@@ -3,24 +3,23 @@
 from hashlib import sha256
 from uuid import NAMESPACE_URL, uuid5
 
-from pyinfra_kubevirt.manifests.common import MANAGED
+from pyinfra_kubevirt.manifests.common import KUBEVIRT_API, MANAGED
 from pyinfra_kubevirt.manifests.secrets import secret
 from pyinfra_kubevirt.manifests.volumes import cd_name
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged, quantity
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.guests import Guest
 
-API = "kubevirt.io/v1"
 GUEST_LABEL = "pyinfra-kubevirt/guest"
 _ENLIGHTENMENTS = ("relaxed", "vapic", "vpindex", "synic", "tlbflush", "ipi", "frequencies")
 
 
 def vm_ref(settings: Settings, guest: Guest) -> Ref:
-    return Ref(API, "VirtualMachine", guest.name, settings.vm_namespace)
+    return Ref(KUBEVIRT_API, "VirtualMachine", guest.name, settings.vm_namespace)
 
 
 def instance_of(vm: Ref) -> Ref:
-    return Ref(API, "VirtualMachineInstance", vm.name, vm.namespace)
+    return Ref(KUBEVIRT_API, "VirtualMachineInstance", vm.name, vm.namespace)
 
 
 def volume_name(volume: Object) -> str:

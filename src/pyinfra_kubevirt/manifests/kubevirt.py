@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pyinfra_kubevirt.findings import Refusal
-from pyinfra_kubevirt.manifests.common import MANAGED, is_ours
+from pyinfra_kubevirt.manifests.common import KUBEVIRT_API, MANAGED, is_ours
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.permits import (
     LISTS,
@@ -33,7 +33,7 @@ __all__ = [
     "selector_of",
 ]
 
-REF = Ref("kubevirt.io/v1", "KubeVirt", "kubevirt", "kubevirt")
+REF = Ref(KUBEVIRT_API, "KubeVirt", "kubevirt", "kubevirt")
 _FORMAT = 1
 
 Shares = Mapping[str, Sequence[Entry | Object]]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from importlib.resources import files
 
-from pyinfra_kubevirt.manifests.common import MANAGED, on_node
+from pyinfra_kubevirt.manifests.common import KUBEVIRT_API, MANAGED, on_node
 from pyinfra_kubevirt.objects import Object, Ref, merged
 from pyinfra_kubevirt.proofs import NAMESPACE, NODE_LABEL, short_name
 from pyinfra_kubevirt.settings import Settings
@@ -42,7 +42,7 @@ def instance(settings: Settings, node: str, number: int, cards: Object, script: 
         # EFI sizes its window for large BARs from the CPU's real address width.
         domain["cpu"] = {"model": "host-passthrough"}
     name = f"proof-{short_name(node)}-{number}"
-    bare = Ref("kubevirt.io/v1", "VirtualMachineInstance", name, NAMESPACE).stub(
+    bare = Ref(KUBEVIRT_API, "VirtualMachineInstance", name, NAMESPACE).stub(
         metadata={"labels": {**MANAGED, NODE_LABEL: short_name(node)}},
         spec={
             "affinity": on_node(node),

@@ -9,12 +9,11 @@ from hashlib import sha256
 
 from pyinfra_kubevirt.cluster_state import SELECTED_NODE
 from pyinfra_kubevirt.manifests.cdi import PRIVATE_CA
-from pyinfra_kubevirt.manifests.common import MANAGED
+from pyinfra_kubevirt.manifests.common import CDI_API, MANAGED
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.settings.guest_values import size_text
 from pyinfra_kubevirt.settings.guests import Guest
 
-API = "cdi.kubevirt.io/v1beta1"
 SOURCE = "pyinfra-kubevirt/source"
 STAMP = "pyinfra-kubevirt/source-stamp"
 DIGEST = "pyinfra-kubevirt/source-sha256"
@@ -27,7 +26,7 @@ _DEFAULT_CD_SIZE = "10Gi"
 
 
 def volume_ref(namespace: str, name: str) -> Ref:
-    return Ref(API, "DataVolume", name, namespace)
+    return Ref(CDI_API, "DataVolume", name, namespace)
 
 
 def claim_of(volume: Ref) -> Ref:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from pyinfra_kubevirt.cluster_state import HOSTNAME
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.hardware.mdev import MdevType
 from pyinfra_kubevirt.hardware.pci import PciDevice
@@ -32,7 +33,6 @@ from pyinfra_kubevirt.providers.vgpu_types import (
 )
 from pyinfra_kubevirt.providers.view import View
 
-_HOSTNAME = "kubernetes.io/hostname"
 _WHOLE_CARD_CODES = {
     "boot-framebuffer",
     "card-in-use",
@@ -103,8 +103,8 @@ class KubeVirtVgpu(_Vgpu):
         types = sorted(offer.selector for offer in self.offers(view) if offer.mdev_name)
         if view.node is None or not types:
             return entries + [Entry("mediatedDeviceTypes", each) for each in types]
-        label = dig(view.cluster.node(view.node), "metadata", "labels", _HOSTNAME)
-        for_node = {"nodeSelector": {_HOSTNAME: label or view.node}, "mediatedDeviceTypes": types}
+        label = dig(view.cluster.node(view.node), "metadata", "labels", HOSTNAME)
+        for_node = {"nodeSelector": {HOSTNAME: label or view.node}, "mediatedDeviceTypes": types}
         return [*entries, Entry("nodeMediatedDeviceTypes", for_node)]
 
     def host_findings(self, view: View) -> Iterator[Finding]:

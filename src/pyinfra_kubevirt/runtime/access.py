@@ -4,11 +4,9 @@ import socket
 from collections.abc import Callable
 from dataclasses import replace
 from http.client import HTTPConnection, HTTPException
-from urllib.parse import unquote
 
 from pyinfra.api.host import Host
 from pyinfra.connectors.local import LocalConnector
-from urllib3 import make_headers
 
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.hostplan.kubeadm import ADMIN_CONF
@@ -16,6 +14,7 @@ from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.kube.connection import Dial
 from pyinfra_kubevirt.kube.credentials import Credentials
 from pyinfra_kubevirt.kube.errors import ApiError
+from pyinfra_kubevirt.proxy import basic_login
 from pyinfra_kubevirt.runtime.shell import Shell
 from pyinfra_kubevirt.runtime.tunnel import Tunnel
 from pyinfra_kubevirt.settings import Settings
@@ -52,8 +51,7 @@ def _dialler(credentials: Credentials) -> Dial:
         if credentials.proxy is None:
             return socket.create_connection((address, port), timeout=_FIRST_ANSWER_SECONDS)
         proxy = credentials.proxy
-        login = f"{unquote(proxy.username or '')}:{unquote(proxy.password or '')}"
-        headers = make_headers(proxy_basic_auth=login) if proxy.username else {}
+        headers = {"Proxy-Authorization": basic_login(proxy)} if proxy.username else {}
         tunnel = HTTPConnection(str(proxy.hostname), proxy.port, timeout=_FIRST_ANSWER_SECONDS)
         tunnel.set_tunnel(address, port, headers)
         try:

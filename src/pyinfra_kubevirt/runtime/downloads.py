@@ -8,11 +8,10 @@ import shutil
 import ssl
 import tempfile
 import urllib.request
-from base64 import b64encode
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from pyinfra_kubevirt import proxy
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
@@ -89,10 +88,7 @@ def _request(download: Download) -> urllib.request.Request:
     login, _, place = url.netloc.rpartition("@")
     request = urllib.request.Request(url._replace(netloc=place).geturl())
     if login:
-        pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
-        request.add_unredirected_header(
-            "Authorization", f"Basic {b64encode(pair.encode()).decode()}"
-        )
+        request.add_unredirected_header("Authorization", proxy.basic_login(url))
     return request
 
 

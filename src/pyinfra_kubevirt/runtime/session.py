@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
-from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import pyinfra
@@ -25,6 +24,7 @@ from pyinfra_kubevirt.kube.recall import Recall
 from pyinfra_kubevirt.runtime.access import connect, direct, sees_host
 from pyinfra_kubevirt.runtime.lock import lock_on_controller
 from pyinfra_kubevirt.runtime.progress import Progress
+from pyinfra_kubevirt.runtime.readings import Question, Readings
 from pyinfra_kubevirt.runtime.roster import Role, Roster, place_of
 from pyinfra_kubevirt.runtime.shell import Shell
 from pyinfra_kubevirt.settings import Settings
@@ -48,9 +48,8 @@ class Session:
         self.last_settings: Settings | None = None
         self.has_failed = False
         self.has_pending_changes = False
-        self._facts: dict[tuple[object, ...], Any] = {}
+        self.readings = Readings(lambda: self.shell)
         self._client: Client | None = None
-        self._reading: dict[tuple[object, ...], RLock] = defaultdict(RLock)
         self._connecting = RLock()
         self._is_impatient = False
         self._planned: set[str] = set()
@@ -153,20 +152,19 @@ class Session:
             lock_on_controller(self.cluster.credentials.url)
 
     def fact(self, fact: type[FactBase[T]], *args: object) -> T:
-        """A fact, read as root and kept until something changes. Arguments must be hashable."""
-        key = (fact, *args)
-        with self._reading[key]:
-            if key not in self._facts:
-                self._facts[key] = self._read(fact, args)
-            return cast(T, self._facts[key])
+        return self.readings.answer(Question(fact, args))
 
     def forget(self, only: type[FactBase[Any]] | None = None) -> None:
-        self._facts = {key: seen for key, seen in self._facts.items() if only not in (None, key[0])}
+        self.readings.forget(only)
+
+    @property
+    def snapshot(self) -> Question[HostState]:
+        return Question(HostSnapshot, (self.host.name,))
 
     @property
     def host_state(self) -> HostState:
         if self.sees_host:
-            return self.fact(HostSnapshot)
+            return self.readings.answer(self.snapshot)
         return HostState(is_seen=False, inventory_name=self.host.name)
 
     @property
@@ -259,7 +257,7 @@ class Session:
         waived = self.settings.waived_findings
         errors = []
         for found in dict.fromkeys(findings):
-            finding = found.waived() if found.is_error and found.code in waived else found
+            finding = found.under(waived)
             if self.is_planned(finding.code):
                 continue
             if finding.is_error:
@@ -272,15 +270,6 @@ class Session:
 
     def log(self, message: str) -> None:
         self.host.log(message)
-
-    def _read(self, fact: type[FactBase[T]], args: tuple[object, ...]) -> T:
-        instance = fact()
-        command = instance.command(*args) if callable(instance.command) else instance.command
-        doing, secret = f"reading {fact.__name__}", getattr(fact, "secret", False)
-        output = self.shell.read(f"set +e\n{command}", doing=doing, secret=secret)
-        lines = output.split("\n") if output else []
-        seen = instance.process(lines) if lines else instance.default()
-        return replace(seen, inventory_name=self.host.name) if isinstance(seen, HostState) else seen
 
     def _connect(self) -> Client:
         if not self.settings.builds_cluster:
