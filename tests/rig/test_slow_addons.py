@@ -7,6 +7,7 @@ import pytest
 from lab.rig import wait_until
 from lab.rig.relay import Relay
 from lab.rig.running import finish
+from lab.standin.objects import holds
 from tests.rig.apt_repository import bare_rig
 from tests.rig.expect import quiet, refused, succeeded
 from tests.rig.known_hosts import also_at
@@ -25,6 +26,10 @@ def is_up(rig):
     return rig.api.get(*STORAGE)["status"].get("readyReplicas")
 
 
+def is_deployed(rig, kind):
+    return any(holds(each, "Available") for each in rig.api.list(kind))
+
+
 def test_later_addons_start_meanwhile_and_the_wait_outlives_ssh_and_the_api_server(rig, tmp_path):
     host = rig.hosts[0]
     rig.faults.set(crash_loop="local-path")
@@ -32,7 +37,8 @@ def test_later_addons_start_meanwhile_and_the_wait_outlives_ssh_and_the_api_serv
         known = also_at(host, relay.port, tmp_path)
         inventory = rig.inventory(ssh_port=relay.port, ssh_known_hosts_file=known, wait_timeout=300)
         run = rig.start("pyinfra", "-y", inventory, SITE)
-        wait_until(lambda: rig.api.list("KubeVirt") and rig.api.list("CDI"), "the later add-ons")
+        # A stand-in whose rollout meets the restart can stall for minutes.
+        wait_until(lambda: is_deployed(rig, "KubeVirt") and is_deployed(rig, "CDI"), "the others")
         assert not is_up(rig)
         relay.cut()
         wait_until(lambda: relay.connections == 2 or run.poll() is not None, "a new connection")
