@@ -137,5 +137,4 @@ def _no_cluster(session: Session) -> Finding:
         "cluster-absent",
         f"the control plane, {session.roster.control_plane}, has no cluster to join",
         "Run deploys/s02_kubernetes.py on it first, or in the same run.",
-        is_waivable=False,
     )

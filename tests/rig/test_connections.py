@@ -12,6 +12,25 @@ from tests.rig.expect import refused, succeeded
 from tests.rig.known_hosts import also_at
 
 KEYS = "/etc/ssh/authorized_keys"
+WITH_THE_LOCK = """
+from contextlib import suppress
+from pathlib import Path
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.runtime import check
+
+@check
+def work(session):
+    session.lock_host()
+    shell = session.shell
+    %s
+
+work()
+"""
+
+
+def start_with_the_lock(rig, folder, *lines, **data):
+    (folder / "work.py").write_text(WITH_THE_LOCK % "\n    ".join(lines))
+    return rig.start("pyinfra", "-y", rig.inventory(**data), folder / "work.py")
 
 
 def waiting(rig, folder, name, **data):
@@ -109,6 +128,35 @@ def test_another_run_takes_the_lock_while_ssh_is_down(rig, relayed, tmp_path):
     give_address(rig, "overtaking")
     succeeded(finish(second))
     assert rig.api.get("ConfigMap", "overtaken", "default") is None
+
+
+def test_ssh_drops_under_a_command_and_the_run_says_that_it_waits_for_it(rig, relayed, tmp_path):
+    (relay, data, _), host = relayed, rig.hosts[0]
+    slow = "[ ! -e /run/began ] || exit 0; touch /run/began; until rm /run/end; do sleep 0.1; done"
+    lines = f"shell.read({f'exec 2>/dev/null; {slow}'!r}, doing='work')"
+    process = start_with_the_lock(rig, tmp_path, lines, **data)
+    wait_until(host.path("/run/began").exists, "the command")
+    relay.cut()
+    assert any("Waiting for a command" in line for line in process.stdout)
+    host.write("/run/end", "")
+    succeeded(finish(process))
+
+
+def test_ssh_drops_during_a_copy(rig, relayed, tmp_path):
+    (relay, data, _), host = relayed, rig.hosts[0]
+    relay.round_trip = 0.1
+    line = "shell.send(Path('/dev/zero'), '/run/endless')"
+    process = start_with_the_lock(rig, tmp_path, line, **data)
+    wait_until(host.path("/run/endless").exists, "the copy")
+    relay.cut()
+    refused(finish(process), "connection-lost")
+
+
+def test_a_reboot_that_is_refused_keeps_the_connection_and_the_lock(rig, relayed, tmp_path):
+    relay, data, locks = relayed
+    lines = ("with suppress(Refusal), shell.reconnecting(): shell.run('false')", "shell.run(':')")
+    succeeded(finish(start_with_the_lock(rig, tmp_path, *lines, **data)))
+    assert (relay.connections, locks()) == (1, 1)
 
 
 def test_the_host_is_behind_a_jump_host(rig, in_the_middle_of_a_wait, tmp_path):

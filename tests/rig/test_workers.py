@@ -86,6 +86,13 @@ def test_the_preview_lists_the_joins_and_touches_nothing(rig):
     assert {host.name: lasting(host) for host in rig.hosts} == rig.before
 
 
+def test_a_waiver_prepares_a_worker_ahead_of_its_cluster_and_never_joins_it(rig):
+    alone, waiver = ("--limit", "right", "--dry"), {"waived_findings": "cluster-absent"}
+    refused(rig.pyinfra("deploys/s00_host.py", *alone), "cluster-absent")
+    assert "Would bind" in succeeded(rig.pyinfra("deploys/s00_host.py", *alone, **waiver))
+    refused(rig.pyinfra(SITE, *alone, **waiver), "cluster-absent")
+
+
 def test_one_failing_worker_does_not_stop_the_rest(rig):
     plane, left, right = rig.hosts
     right.write("/run/rig/failing-join", "the kubelet is unhealthy")

@@ -39,9 +39,9 @@ class HostLock:
         self._open = open_stream
         self._stream: Stream | None = None
         self._holder = _this_run()
-        self._was_taken = False
+        self._log: Callable[[str], None] | None = None
 
-    def take(self, log: Callable[[str], None] = lambda _: None) -> bool:
+    def take(self, log: Callable[[str], None]) -> bool:
         """Whether it had to wait for a command of an earlier run."""
         if self._stream is not None:
             return False
@@ -49,7 +49,7 @@ class HostLock:
         lines = []
         while (line := read_line(stream)) not in ("locked", ""):
             if line == "busy":
-                log("Waiting for a command that an interrupted run left running")
+                log(f"Waiting for a command that an interruption left running, under {_COMMANDS}")
             lines.append(line)
         if not line:
             stream.close()
@@ -58,14 +58,14 @@ class HostLock:
                 f"the host's lock is not free: {' '.join(lines)}",
                 "Let the other run finish. If it is dead, end that process on the host.",
             )
-        self._stream, self._was_taken = stream, True
+        self._stream, self._log = stream, log
         return "busy" in lines
 
     def retake(self) -> None:
         """Take it again on a new connection, if we held it on an earlier one."""
-        if self._was_taken:
+        if self._log is not None:
             self._stream = None
-            self.take()
+            self.take(self._log)
 
     def guarding(self, command: str) -> str:
         # -o: a daemon that the command starts must not inherit the lock.

@@ -67,8 +67,9 @@ class Readings:
                 doing="reading the host",
                 secret=any(each.is_secret for each in unread),
             )
-            parts = re.findall(rf"(?s)(.*?)\n?{end} (\d+)\n?", output)
-            for (question, (_, parse)), (text, status) in zip(unread.items(), parts, strict=True):
+            parts = re.split(rf"\n?{end} (\d+)\n?", output)
+            finished = zip(unread.items(), parts[::2], parts[1::2], strict=False)
+            for (question, (_, parse)), text, status in finished:
                 if status == "0":
                     self._answers[question] = parse(text)
 

@@ -103,7 +103,8 @@ class Shell:
                 raise self.failure(
                     "sudo", "sudo wants a password, and no terminal can ask"
                 ) from None
-        if not ok and has_dropped():
+        # Even after a success: sshd may send the exit status before the last of the output.
+        if has_dropped():
             raise ConnectionLost.to(self.host)
         return Result(ok, output.stdout, output.stderr)
 
@@ -143,18 +144,19 @@ class Shell:
     def send(self, source: Path, destination: str) -> None:
         """Copy a file of any size from the controller. The caller verifies and renames it."""
         stream = self.open(f"cat > {quote(destination)} && echo stored")
-        try:
-            with source.open("rb") as file:
-                while chunk := file.read(1 << 18):
-                    stream.sendall(chunk)
-            stream.shutdown_write()
-            answer = read_line(stream)
-        except DROPPED as error:
-            answer = str(error)
-        finally:
-            stream.close()
-        if answer != "stored":
-            raise self.failure(f"copying {source.name} to {destination}", answer)
+        with self._naming_drops():
+            try:
+                with source.open("rb") as file:
+                    while chunk := file.read(1 << 18):
+                        stream.sendall(chunk)
+                stream.shutdown_write()
+                answer = read_line(stream)
+            except DROPPED as error:
+                answer = str(error)
+            finally:
+                stream.close()
+            if answer != "stored":
+                raise self.failure(f"copying {source.name} to {destination}", answer)
 
     def take_lock(self, log: Callable[[str], None]) -> bool:
         """Whether it had to wait, so that what was read before may no longer hold."""
@@ -181,12 +183,14 @@ class Shell:
     def reconnecting(self) -> Iterator[None]:
         """For a block that makes a new connection. No one else uses it until it has the lock."""
         with self._alone:
+            before = self.link.transport
             try:
                 yield
                 with self._naming_drops():
                     self._lock.retake()
             except BaseException:
-                self.link.close()
+                if self.link.transport is not before:
+                    self.link.close()
                 raise
 
     def failure(self, doing: str, output: str) -> Refusal:
@@ -211,6 +215,8 @@ class Shell:
         except DROPPED:
             raise ConnectionLost.to(self.host) from None
         except (Refusal, PyinfraError):
+            # A write can fail on a dead socket before the transport has had its turn to notice.
+            time.sleep(0.1)
             if has_dropped():
                 raise ConnectionLost.to(self.host) from None
             raise
