@@ -9,6 +9,7 @@ import pytest
 
 from lab import xrdp
 from lab.rig import make_qcow2, wait_until
+from lab.standin.virt_handler import SCHEDULABLE
 from tests.rig.expect import quiet, refused, succeeded
 
 IMPORT, GUESTS = "deploys/s05_minio_cdi.py", "deploys/s07_windows_vm.py"
@@ -345,7 +346,20 @@ def test_a_disk_or_a_name_that_another_vm_has_is_left_alone(rig):
     )
 
 
+def restart_virt_handler(rig):
+    """It sends a heartbeat as it starts, and the next a minute later."""
+    unschedulable = {"metadata": {"labels": {SCHEDULABLE: "false"}}}
+    rig.api.patch("Node", "gpu1", None, unschedulable)
+    for pod in rig.api.list("Pod", "kubevirt", "kubevirt.io=virt-handler"):
+        rig.api.delete("Pod", pod["metadata"]["name"], "kubevirt")
+    wait_until(
+        lambda: rig.api.get("Node", "gpu1")["metadata"]["labels"][SCHEDULABLE] == "true",
+        "a heartbeat",
+    )
+
+
 def test_guests_shut_down_for_a_reboot_come_back_with_no_run(rig, tmp_path):
+    restart_virt_handler(rig)  # so that no heartbeat falls between the run and the reboot
     uid = running(rig)
     (tmp_path / "before_reboot.py").write_text(BEFORE_REBOOT)
     before = len(rig.writes())
@@ -354,8 +368,7 @@ def test_guests_shut_down_for_a_reboot_come_back_with_no_run(rig, tmp_path):
     assert steps[1:4] == ["virtualmachines/stop", "nodes", "virtualmachines/start"]
     assert "vms/windows" in output and "warning [" not in output
     rig.hosts[0].reboot()
-    for pod in rig.api.list("Pod", "kubevirt", "kubevirt.io=virt-handler"):
-        rig.api.delete("Pod", pod["metadata"]["name"], "kubevirt")
+    restart_virt_handler(rig)
     assert wait_until(lambda: running(rig), "the guest to come back") != uid
 
 
