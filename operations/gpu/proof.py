@@ -2,6 +2,8 @@
 
 import secrets
 import time
+from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from pyinfra_kubevirt.checks import host as host_checks
@@ -157,12 +159,32 @@ def _prove(session: Session, view: View, node: str, offer: Offer, count: int) ->
         if provider.drivers.during != provider.drivers.before:
             session.forget()
             session.judge(driver_during(_WHO, units, session.host_state, provider.drivers.during))
-    except BaseException:
+    except BaseException as failure:
         guest.tear_down_after_failure(session)
+        if isinstance(failure, Refusal) and _has_restarted(session, view):
+            raise _host_restarted(node, failure) from None
         raise
     guest.tear_down(session)
     _confirm_return(session, units)
     session.cluster.apply(proof_record.record(node, record))
+
+
+def _has_restarted(session: Session, before: View) -> bool:
+    session.forget()
+    with suppress(Refusal):
+        return replace(view_of(session), node=before.node).boot_id != before.boot_id
+    return False
+
+
+def _host_restarted(node: str, failure: Refusal) -> Refusal:
+    return Refusal.of(
+        "host-restarted",
+        f"{node} restarted while the proof guest had a card, so its kernel may have crashed\n"
+        + failure.findings[0].problem,
+        "If someone rebooted it, run this again. If not, the same can happen with any guest. Look "
+        "for the cause in `sudo journalctl -k -b -1`, in /var/lib/systemd/pstore, or on the "
+        "machine's own console or management log.",
+    )
 
 
 def _proofs_to_keep(view: View) -> dict[str, proof_record.Proof]:

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from lab.rig import Card, wait_until
+from lab.rig.running import finish
 from tests.rig.expect import quiet, refused, succeeded
 
 STORAGE, KUBEVIRT, CDI, GPU, VALIDATION = STAGES = [
@@ -138,9 +139,9 @@ def test_validation_does_not_pass_without_a_proof(rig):
     refused(rig.pyinfra(VALIDATION), "proof-missing")
 
 
-def start_stalled_proof(rig):
+def start_stalled_proof(rig, **data):
     rig.faults.set(guest_silent=True)
-    run = rig.start("pyinfra", "-y", rig.inventory(), GPU)
+    run = rig.start("pyinfra", "-y", rig.inventory(**data), GPU)
     wait_until(lambda: rig.api.list("Pod", PROOFS), "the proof's launcher")
     return run
 
@@ -152,6 +153,13 @@ def test_ctrl_c_removes_the_proof_guest_and_exits_non_zero(rig):
     assert run.returncode != 0
     assert "[interrupted]" in output
     assert "Traceback" not in output
+    assert_no_proof_guest(rig)
+
+
+def test_a_host_that_restarts_during_the_proof_is_named_as_the_cause(rig):
+    run = start_stalled_proof(rig, wait_timeout=12)
+    rig.hosts[0].reboot()
+    assert "journalctl -k -b -1" in refused(finish(run), "host-restarted")
     assert_no_proof_guest(rig)
 
 
