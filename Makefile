@@ -6,7 +6,7 @@ READY := .venv/.synced
 # Tests start the real pyinfra command hundreds of times, and it is slow to compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup rig-tools lint test test-faults test-lab test-lab-full test-lab-join test-real demo demo-real demo-quick bench docs
+.PHONY: setup rig-tools lint test test-faults test-guests test-lab test-lab-full test-lab-join test-real demo demo-real demo-quick bench docs
 
 setup: $(READY)
 
@@ -30,6 +30,10 @@ test: rig-tools
 
 test-faults: rig-tools
 	$(BIN)/pytest -m faults -n 2 --dist loadfile tests/rig $(ARGS)
+
+test-guests: setup
+	@$(BIN)/python -m lab.rig guest-tools
+	$(BIN)/pytest -m guests -x --durations=0 tests/guests $(ARGS)
 
 test-lab: setup
 	$(BIN)/pytest -m lab -x -s tests/lab $(ARGS)

@@ -1,11 +1,14 @@
-"""The cluster rig: `demo` runs stages 03 to 08 on it, and `tools` installs what it needs."""
+"""The cluster rig: `demo` runs stages 03 to 08 on it, and `tools` installs what it needs.
+
+`guest-tools` also installs what it needs to boot real guests.
+"""
 
 import argparse
 import sys
 import time
 
 from lab import programs
-from lab.guest.tools import LabError, install_missing
+from lab.guest.tools import LabError, install_for_the_guest, install_missing
 from lab.rig import Rig, make_qcow2
 
 STAGES = [
@@ -26,7 +29,14 @@ PACKAGE_OF = {
     "ip": "iproute2",
     "openssl": "openssl",
     "qemu-img": "qemu-utils",
+    "restic": "restic",
     "setpriv": "util-linux",
+}
+FOR_REAL_GUESTS = {
+    "/usr/share/OVMF/OVMF_CODE_4M.fd": "ovmf",
+    "swtpm": "swtpm",
+    "swtpm_setup": "swtpm-tools",
+    "xorrisofs": "xorriso",
 }
 IMAGE = "/srv/images/windows.qcow2"
 WHAT_IS_REAL = """\
@@ -57,11 +67,14 @@ def demo() -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m lab.rig", description=__doc__)
-    parser.add_argument("command", choices=["demo", "tools"])
-    if parser.parse_args().command == "demo":
+    parser.add_argument("command", choices=["demo", "tools", "guest-tools"])
+    if (command := parser.parse_args().command) == "demo":
         return demo()
     try:
         install_missing(PACKAGE_OF)
+        if command == "guest-tools":
+            install_for_the_guest()
+            install_missing(FOR_REAL_GUESTS)
     except LabError as error:
         sys.exit(f"lab: {error}")
     programs.ensure()

@@ -53,12 +53,17 @@ class Rig:
     """Takes each host's cards by host name. The first host is the control plane.
 
     `bare` hosts have yet to go through stages 00 and 02, and workers among them to join.
+    With `qemu`, guests really boot from their disks.
     """
 
     def __init__(
-        self, hosts: Mapping[str, Iterable[Card]] | None = None, *, bare: bool = False
+        self,
+        hosts: Mapping[str, Iterable[Card]] | None = None,
+        *,
+        bare: bool = False,
+        qemu: bool = False,
     ) -> None:
-        self._cards, self._bare = hosts or {"gpu1": [Card()]}, bare
+        self._cards, self._bare, self._qemu = hosts or {"gpu1": [Card()]}, bare, qemu
         self._numbers = itertools.count(len(self._cards) + 1)
 
     def __enter__(self) -> Self:
@@ -178,6 +183,7 @@ class Rig:
             "standin",
             *(sys.executable, "-m", "lab.standin", "--kubeconfig", self.server.rig_kubeconfig),
             *("--state", self.folder / "standin", "--hosts", self.folder / "hosts"),
+            *["--qemu"] * self._qemu,
             cwd=REPOSITORY,
             env=os.environ | {"PATH": f"{os.environ['PATH']}:{self.server.bin}"},
         )

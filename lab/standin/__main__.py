@@ -43,7 +43,11 @@ def wait_for_nodes(kubeconfig: Path) -> tuple[Api, list[Object]]:
 
 
 def add_ons(
-    cluster: Cluster, machines: dict[str, Machine], authority: str, reachable: str
+    cluster: Cluster,
+    machines: dict[str, Machine],
+    authority: str,
+    reachable: str,
+    use_qemu: bool = False,
 ) -> tuple[list[Controller], web.Routes]:
     storage, balancer = LocalPath(cluster, machines), MetalLB(cluster, authority)
     volumes = DataVolumes(cluster, machines, ipaddress.IPv4Network(reachable))
@@ -59,7 +63,7 @@ def add_ons(
         ("StorageClass", volumes.add_profile),
         ("DataVolume", volumes.reconcile),
         ("VirtualMachine", vms.reconcile),
-        ("VirtualMachineInstance", Instances(cluster, machines).reconcile),
+        ("VirtualMachineInstance", Instances(cluster, machines, use_qemu).reconcile),
         ("ValidatingWebhookConfiguration", balancer.trust_webhook),
         ("Service", balancer.assign),
     ]
@@ -76,7 +80,7 @@ def run_in_lab(api: Api, node: Object, authority: Authority) -> None:
     cluster.run(controllers, settle=0.2)
 
 
-def run_on_rig(api: Api, authority: Authority, hosts: Path) -> None:
+def run_on_rig(api: Api, authority: Authority, hosts: Path, use_qemu: bool) -> None:
     from lab.standin.kube_proxy import KubeProxy
     from lab.standin.kubelet import Kubelet
     from lab.standin.kubelet_api import KubeletApi
@@ -87,7 +91,7 @@ def run_on_rig(api: Api, authority: Authority, hosts: Path) -> None:
     kubelets = json.loads((hosts / "kubelets.json").read_text())
     machines: dict[str, Machine] = {name: FolderMachine(name, hosts / name) for name in kubelets}
     controllers, routes = add_ons(
-        cluster, machines, authority.certificate.read_text(), "127.0.0.0/8"
+        cluster, machines, authority.certificate.read_text(), "127.0.0.0/8", use_qemu
     )
     addresses = [address for address, _ in kubelets.values()]
     pair = authority.issue("front", *SERVICE_NAMES, addresses[0])
@@ -111,11 +115,12 @@ def main() -> None:
     parser.add_argument("--kubeconfig", type=Path, required=True)
     parser.add_argument("--state", type=Path, default=Path("/var/lib/standin"))
     parser.add_argument("--hosts", type=Path, help="the cluster rig's folder of hosts")
+    parser.add_argument("--qemu", action="store_true", help="on the rig, really boot the guests")
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     api, nodes = wait_for_nodes(options.kubeconfig)
     if options.hosts:
-        run_on_rig(api, Authority(options.state), options.hosts)
+        run_on_rig(api, Authority(options.state), options.hosts, options.qemu)
     else:
         run_in_lab(api, nodes[0], Authority(options.state))
 

@@ -2,6 +2,7 @@
 
 import base64
 import time
+from pathlib import Path
 
 from lab.standin import launcher
 from lab.standin.api import Object
@@ -10,6 +11,7 @@ from lab.standin.guest import Guest
 from lab.standin.machine import Machine
 from lab.standin.objects import (
     annotations_of,
+    claims_of,
     condition,
     dig,
     has_ended,
@@ -23,8 +25,11 @@ from lab.standin.objects import (
     uid_of,
 )
 from lab.standin.operators import kubevirt_configuration
+from lab.standin.qemu_devices import claim_of
+from lab.standin.qemu_guest import REPEAT_SHUTDOWN_SECONDS, QemuGuest
 
 FINALIZER = "kubevirt.io/foregroundDeleteVirtualMachine"
+STATE_LABEL = "persistent-state-for"
 SHUTDOWN_SECONDS = 0.3
 NOT_READY = condition("Ready", False, "GuestNotRunning", "Guest VM is not reported as running")
 SYNC_FAILED = "SyncFailed"
@@ -39,8 +44,9 @@ class NotYet(Exception):
 
 
 class Instances:
-    def __init__(self, cluster: Cluster, machines: dict[str, Machine]) -> None:
-        self.cluster, self.machines = cluster, machines
+    def __init__(self, cluster: Cluster, machines: dict[str, Machine], use_qemu: bool) -> None:
+        """With `use_qemu`, an instance whose first volume is a claim really boots from it."""
+        self.cluster, self.machines, self.use_qemu = cluster, machines, use_qemu
         self._guests: dict[str, Guest] = {}
         self._starts: dict[str, float] = {}
         self._shutdowns: dict[str, float] = {}
@@ -114,9 +120,7 @@ class Instances:
         """The claims that the instance uses, and the phases of their DataVolumes."""
         claims, phases = [], set()
         for volume in dig(vmi, "spec.volumes", []):
-            if name := dig(volume, "dataVolume.name") or dig(
-                volume, "persistentVolumeClaim.claimName"
-            ):
+            if name := claim_of(volume):
                 claims.append(name)
                 if data_volume := self.cluster.get("DataVolume", name, namespace_of(vmi)):
                     phases.add(dig(data_volume, "status.phase", ""))
@@ -127,7 +131,7 @@ class Instances:
         return claims, phases
 
     def _persistent_state(self, vmi: Object, configuration: Object) -> list[str]:
-        domain, label = vmi["spec"]["domain"], "persistent-state-for"
+        domain, label = vmi["spec"]["domain"], STATE_LABEL
         if not (
             dig(domain, "devices.tpm.persistent")
             or dig(domain, "firmware.bootloader.efi.persistent")
@@ -168,18 +172,41 @@ class Instances:
             given = [value for name, _, value in variables if "PCI_RESOURCE_" in name]
             try:
                 _check_display(vmi, any(name.startswith("MDEV_") for name, _, _ in variables))
-                guest = Guest(machine, folder, [a for value in given for a in value.split(",")])
+                cards = [address for value in given for address in value.split(",")]
+                self._guests[uid_of(vmi)] = self._boot(vmi, pod, folder, cards, user_data)
             except OSError as error:
                 self.cluster.again(5)
                 raise NotYet(
                     SYNC_FAILED, f"server error. command SyncVMI failed: {error}"
                 ) from error
-            self._guests[uid_of(vmi)] = guest
-            image = dig(dig(vmi, "spec.volumes", [{}])[0], "containerDisk.image", "")
-            is_efi = "efi" in dig(vmi, "spec.domain.firmware.bootloader", {})
-            guest.boot(user_data, self.cluster.faults, image, is_efi)
         self.cluster.event(vmi, "Normal", "Started", "VirtualMachineInstance started.")
         self._run(vmi, pod)
+
+    def _boot(
+        self, vmi: Object, pod: Object, folder: Path, cards: list[str], user_data: str
+    ) -> Guest:
+        machine, first = self.machines[pod["spec"]["nodeName"]], dig(vmi, "spec.volumes", [{}])[0]
+        if not (self.use_qemu and claim_of(first)):
+            guest = Guest(machine, folder, cards)
+            is_efi = "efi" in dig(vmi, "spec.domain.firmware.bootloader", {})
+            guest.boot(
+                user_data, self.cluster.faults, dig(first, "containerDisk.image", ""), is_efi
+            )
+            return guest
+        folders, state = {}, None
+        for name in claims_of(pod).values():
+            claim = self.cluster.api.get("PersistentVolumeClaim", name, namespace_of(vmi))
+            volume = self.cluster.api.get("PersistentVolume", claim["spec"]["volumeName"])
+            folders[name] = machine.path(volume["spec"]["hostPath"]["path"])
+            if STATE_LABEL in labels_of(claim):
+                state = folders[name]
+        real = QemuGuest(machine, folder, cards)
+        try:
+            real.start(vmi, folders, state, user_data, self.cluster.wake)
+        except OSError:
+            real.power_off(self.cluster.faults)
+            raise
+        return real
 
     def _await_qemu(self, vmi: Object) -> None:
         began = self._starts.setdefault(uid_of(vmi), time.monotonic())
@@ -203,8 +230,11 @@ class Instances:
     def _run(self, vmi: Object, pod: Object | None) -> None:
         is_stopping = uid_of(vmi) in self._shutdowns
         has_pod = pod and not has_ended(pod) and not is_deleting(pod)
-        if uid_of(vmi) not in self._guests or not (has_pod or is_stopping):
+        guest = self._guests.get(uid_of(vmi))
+        if not guest or not (has_pod or is_stopping):
             self._finish(vmi, clean=False)
+        elif isinstance(guest, QemuGuest) and guest.has_ended:
+            self._finish(vmi, clean=guest.shut_down_cleanly)
         elif is_deleting(vmi) or not pod:
             self._shut_down(vmi)
             if pod:  # at the start of the stop; its grace period outlasts the guest's
@@ -214,7 +244,8 @@ class Instances:
             conditions = [condition("Ready", True)]
             if launcher.devices_of(vmi):
                 conditions.append(condition("LiveMigratable", False, "HostDeviceNotLiveMigratable"))
-            if not self.cluster.faults.no_agent:
+            has_agent = not isinstance(guest, QemuGuest) or guest.has_agent
+            if has_agent and not self.cluster.faults.no_agent:
                 conditions.append(condition("AgentConnected", True))
             conditions += [c for c in dig(vmi, "status.conditions", []) if c["type"] == "Paused"]
             status = {"phase": "Running", "nodeName": node, "activePods": {uid_of(pod): node}}
@@ -227,6 +258,13 @@ class Instances:
         self.cluster.event(vmi, "Normal", "ShuttingDown", "Signaled Graceful Shutdown")
         ignored, grace = self.cluster.faults.guest_ignores_shutdown, launcher.grace_of(vmi)
         began = self._shutdowns.setdefault(uid_of(vmi), time.monotonic())
+        if isinstance(guest := self._guests[uid_of(vmi)], QemuGuest):
+            if time.monotonic() < began + grace:
+                guest.ask_to_shut_down()
+                self.cluster.again(REPEAT_SHUTDOWN_SECONDS)
+            else:
+                self._finish(vmi, clean=False)
+            return
         left = began + min(ignored or SHUTDOWN_SECONDS, grace) - time.monotonic()
         if left > 0:
             self.cluster.again(left)

@@ -7,7 +7,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from lab.standin import launcher, metallb
+from lab.standin import launcher, metallb, qemu_guest
 from lab.standin.api import Object
 from lab.standin.kubelet import Kubelet
 from lab.standin.objects import dig, labels_of, name_of, namespace_of
@@ -89,6 +89,10 @@ class KubeProxy:
 
     def _serving(self, pod: Object, port: int) -> list[Address]:
         if launcher.CREATED_BY in labels_of(pod):
+            machine = self.kubelet.machines[pod["spec"]["nodeName"]]
+            folder = machine.path(launcher.folder_of(labels_of(pod)[launcher.CREATED_BY]))
+            if port == 22 and (forwarded := qemu_guest.ssh_port(folder)):
+                return [("127.0.0.1", forwarded)]
             host, _, number = self.cluster.faults.rdp_backend.partition(":")
             return [(host, int(number))] if port == 3389 and host.startswith("127.") else []
         if minio_port := self.kubelet.pods[pod["metadata"]["uid"]].port:
