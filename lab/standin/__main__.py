@@ -12,6 +12,7 @@ from lab.standin import guest_streams, metrics, web, webhook
 from lab.standin.api import Api, ApiError, Object
 from lab.standin.cluster import Cluster, Controller, log
 from lab.standin.data_volumes import DataVolumes
+from lab.standin.freezing import Freezing
 from lab.standin.instances import Instances
 from lab.standin.local_path import LocalPath
 from lab.standin.machine import FolderMachine, Machine, RealMachine
@@ -68,6 +69,7 @@ def add_ons(
         ("Service", balancer.assign),
     ]
     routes = vms.routes | guest_streams.routes(cluster) | Uploads(volumes).routes
+    routes |= Freezing(cluster, machines).routes
     return controllers, routes | webhook.routes(cluster) | metrics.routes(cluster, machines)
 
 

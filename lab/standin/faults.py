@@ -22,6 +22,7 @@ class Faults:
     guest_start_overruns: float = 0  # seconds that a start lasts beyond virt-handler's 20
     guest_ignores_shutdown: float = 0  # seconds that stand for the whole grace period
     no_agent: bool = False
+    freeze_error: str = ""  # what the agent answers to a freeze
     guest_timezone: str = ""  # as the agent reports it: "Pacific Standard Time, -28800"
     card_dead_after_reset: bool = False
     import_error: str = ""

@@ -90,10 +90,13 @@ def write(session: Session, wanted: Wanted) -> None:
         _run(session, [*keeping, _save(record), *writing], doing=f"writing {', '.join(changes)}")
 
 
-def store(session: Session, path: str, file: File | None) -> None:
-    """Write or remove one of the library's own state files, without listing it in the record."""
+def store(session: Session, path: str, file: File | None, *, after: str = "") -> None:
+    """Write or remove one of the library's own state files, without listing it in the record.
+
+    The script `after` runs first in the same command, so a run that dies cannot part the two.
+    """
     step = _put(path, file) if file else f"rm -f {quote(path)}"
-    _run(session, [step], doing=f"writing {path}")
+    _run(session, [after, step], doing=f"writing {path}")
 
 
 def undo(session: Session, undone: Sequence[str]) -> None:

@@ -63,7 +63,7 @@ def attached(session: Session) -> Steps:
         for home in map(namespace, dict.fromkeys(disk.namespace for disk in free)):
             if session.cluster.get(Ref.of(home)) is None:
                 session.cluster.apply(home)
-        concurrently(lambda disk: _attach(session, disk), free)
+        concurrently(lambda disk: attach(session, disk), free)
         record.refresh(session)
         save(session, left)
 
@@ -94,7 +94,8 @@ def _attachable(session: Session) -> list[Disk]:
     return kept.attachable(disks, claims)
 
 
-def _attach(session: Session, disk: Disk) -> None:
+def attach(session: Session, disk: Disk) -> None:
+    """Make the volume, the claim and the DataVolume that lead to a disk's folder."""
     client, node = session.cluster, session.node_name
     timeout = session.settings.wait_timeout
     data_volume = disk.data_volume(node)

@@ -12,7 +12,8 @@ from gevent.event import Event
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.gpu.holders import holders_in_the_way
 from pyinfra_kubevirt.guests.check_name_conflicts import foreign_machine
-from pyinfra_kubevirt.guests.vm import instance_of
+from pyinfra_kubevirt.guests.copies.unfinished import require_finished
+from pyinfra_kubevirt.guests.vm import RUN_STRATEGY, instance_of
 from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_until
@@ -100,6 +101,12 @@ def stop_for_good(cluster: Cluster, vm: Ref) -> Shutdown:
     client = cluster.client
     if is_owed_a_start(client.get(vm)):
         client.patch(vm, {"metadata": {"annotations": {RESUME: None}}})
+    return stop_and_hold(cluster, vm)
+
+
+def stop_and_hold(cluster: Cluster, vm: Ref) -> Shutdown:
+    """Stop a guest, and cancel any start that KubeVirt has lined up for it."""
+    client = cluster.client
     shutdown = stop(cluster, vm)
 
     def probe() -> Status:
@@ -134,12 +141,16 @@ def request_start(cluster: Cluster, vm: Ref) -> None:
     live, vmi = client.get(vm), client.get(instance_of(vm))
     if live is None:
         return
+    require_finished(live)
     if vmi is not None and is_left_behind(live, vmi):
         client.delete(Ref.of(vmi))
     if vmi is not None and (is_stopped(live, vmi) or is_left_behind(live, vmi)):
         _wait_released(cluster, vmi)
         vmi = None
     strategy = dig(live, "metadata", "annotations", RESUME, default="Halted")
+    if live["spec"].get("runStrategy") == "Halted" and strategy == RUN_STRATEGY:
+        # A start alone would make the halted VM one that always runs.
+        live = client.patch(vm, {"spec": {"runStrategy": strategy}})
     if live["spec"].get("runStrategy") == "Halted" and strategy in ("Always", "Once"):
         client.patch(vm, {"spec": {"runStrategy": strategy}})
     elif vmi is None and not _has_start_queued(live):

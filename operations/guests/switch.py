@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.gpu.holders import holders_that_block
+from pyinfra_kubevirt.guests.copies.unfinished import require_finished
 from pyinfra_kubevirt.guests.vm import RUN_STRATEGY, instance_of
 from pyinfra_kubevirt.objects import Object, Ref, condition, dig, is_true
 from pyinfra_kubevirt.objects.cluster import is_live
@@ -34,6 +35,7 @@ def start_if_off(session: Session, ref: Ref) -> Steps:
     cluster, (vm, vmi) = session.cluster_handle, _read(session, ref)
     if not _needs_a_start(vm, vmi):
         return
+    require_finished(vm)
     session.plan("guest-state-differs")
     yield Change(f"start guest {ref.name}")
     if power.is_owed_a_start(vm):
@@ -51,21 +53,21 @@ def stop_guest(session: Session, ref: Ref) -> Steps:
     vm, vmi = _read(session, ref)
     if stays_off(vm, vmi) and not power.is_owed_a_start(vm) and not (vmi and is_live(vmi)):
         return
-    _require_unpaused(session, ref, vmi)
+    require_unpaused(session, ref, vmi)
     session.plan("guest-state-differs")
     yield Change(f"shut down guest {ref.name}")
-    _report(session, power.stop_for_good(session.cluster_handle, ref))
+    report_shutdown(session, power.stop_for_good(session.cluster_handle, ref))
 
 
 def restart_guest(session: Session, ref: Ref) -> Steps:
     """Shut a running guest down and start it again, with its newest definition."""
     cluster, (vm, vmi) = session.cluster_handle, _read(session, ref)
     if not stays_off(vm, vmi):
-        _require_unpaused(session, ref, vmi)
+        require_unpaused(session, ref, vmi)
         _require_free_cards(session, vm)
         yield Change(f"shut down guest {ref.name} and start it again")
         power.promise_start(cluster.client, vm)
-        _report(session, power.stop(cluster, ref))
+        report_shutdown(session, power.stop(cluster, ref))
         power.keep_promise(cluster, ref)
         power.wait_running(cluster, ref)
     elif power.is_owed_a_start(vm):
@@ -92,7 +94,7 @@ def _needs_a_start(vm: Object, vmi: Object | None) -> bool:
     return stays_off(vm, vmi) or power.is_owed_a_start(vm)
 
 
-def _report(session: Session, shutdown: power.Shutdown) -> None:
+def report_shutdown(session: Session, shutdown: power.Shutdown) -> None:
     # Only warn of a forced shutdown: the guest is off, as was asked.
     session.judge(replace(each, severity=Severity.WARNING) for each in shutdown.findings)
 
@@ -105,7 +107,7 @@ def _paused(ref: Ref, vmi: Object | None) -> Finding:
     )
 
 
-def _require_unpaused(session: Session, ref: Ref, vmi: Object | None) -> None:
+def require_unpaused(session: Session, ref: Ref, vmi: Object | None) -> None:
     """A paused guest cannot shut down, so KubeVirt would cut its power after the grace period."""
     if is_true(vmi, "Paused"):
         session.judge([_paused(ref, vmi)])

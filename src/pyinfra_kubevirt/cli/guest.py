@@ -1,71 +1,75 @@
-"""`pyinfra-kubevirt guest`: everyday actions on one guest."""
+"""`pyinfra-kubevirt guest`: everyday actions on guests."""
 
 # First, for gevent.
-from pyinfra_kubevirt.cli.inventory import load
+from pyinfra_kubevirt.cli.guest_action import Run, action, confirm_option
 
 # isort: split
-from collections.abc import Callable, Sequence
-from typing import Any
-
 import click
 
+from pyinfra_kubevirt.cli import guest_backups, guest_images, guest_snapshots
 from pyinfra_kubevirt.cli.guest_connect import connect
-from pyinfra_kubevirt.cli.logins import hosts_of_guest, logged_in
-from pyinfra_kubevirt.cli.options import data_option, limit_option
+from pyinfra_kubevirt.cli.logins import hosts_of_disks, hosts_of_guest
+from pyinfra_kubevirt.guests.copies.names import checked_guest_name, require_confirmed
 from pyinfra_kubevirt.operations import guest as operations
-from pyinfra_kubevirt.runtime.pyinfra_internals.execute import execute
-from pyinfra_kubevirt.runtime.run_report import RunReport
 
 
-@click.group(commands=[connect])
-def guest() -> None:
-    """Start, stop, restart or connect to a guest."""
-
-
-def _action(function: Callable[..., None]) -> click.Command:
-    dry = click.option("--dry", "is_dry", is_flag=True, help="Only say what would be done.")
-    with_options = limit_option(data_option(dry(function)))
-    return guest.command()(click.argument("inventory")(click.argument("name")(with_options)))
-
-
-@_action
-def start(**given: Any) -> None:
+@action
+@click.argument("name")
+def start(run: Run, name: str) -> None:
     """Start a guest, and wait until it runs."""
-    _run(operations.start, "is running", **given)
+    run.act(hosts_of_guest(run.state, name), name, "is running", operations.start)
 
 
-@_action
-def stop(**given: Any) -> None:
+@action
+@click.argument("name")
+def stop(run: Run, name: str) -> None:
     """Shut a guest down, and wait until its cards are free."""
-    _run(operations.stop, "is off", **given)
+    run.act(hosts_of_guest(run.state, name), name, "is off", operations.stop)
 
 
-@_action
-def restart(**given: Any) -> None:
+@action
+@click.argument("name")
+def restart(run: Run, name: str) -> None:
     """Shut a guest down and start it again."""
-    _run(operations.restart, "is running again", **given)
+    run.act(hosts_of_guest(run.state, name), name, "is running again", operations.restart)
 
 
-def _run(
-    operation: Callable[..., object],
-    outcome: str,
-    *,
-    inventory: str,
-    name: str,
-    limit: Sequence[str],
-    data: Sequence[str],
-    is_dry: bool,
-) -> None:
-    state = load(inventory, data, limit)
+@action
+@click.argument("name")
+@click.argument("new")
+def clone(run: Run, name: str, new: str) -> None:
+    """Copy a guest as a new one, with its own identity and TPM."""
+    hosts, new = hosts_of_disks(run.state, checked_guest_name(name)), checked_guest_name(new)
+    run.act(hosts, name, f"is cloned as {new}", operations.clone, new_name=new)
 
-    def deploy() -> None:
-        operation(name=f"Guest {name}", guest_name=name)
 
-    with logged_in(state, hosts_of_guest(state, name)):
-        execute(state, deploy, is_dry=is_dry)
-    if state.failed_hosts:
-        raise SystemExit(1)
-    if not RunReport.of(state).changes:
-        click.echo(f"Guest {name} needed no change.")
-    elif not is_dry:
-        click.echo(f"Guest {name} {outcome}.")
+@action
+@click.argument("name")
+@click.argument("new")
+def rename(run: Run, name: str, new: str) -> None:
+    """Give a guest another name, keeping its identity and TPM."""
+    hosts, new = hosts_of_disks(run.state, checked_guest_name(name)), checked_guest_name(new)
+    run.act(hosts, name, f"is renamed to {new}", operations.rename, new_name=new)
+
+
+@action
+@click.argument("name")
+@confirm_option
+@click.option("--delete-disks", is_flag=True, help="Also delete its disks, TPM and snapshots.")
+def remove(run: Run, name: str, confirm: str | None, delete_disks: bool) -> None:
+    """Remove a guest. Its disks stay, unless you ask otherwise."""
+    require_confirmed(checked_guest_name(name), confirm, f"remove guest {name}")
+    hosts = hosts_of_disks(run.state, name)
+    run.act(hosts, name, "is removed", operations.remove, confirm=name, delete_disks=delete_disks)
+
+
+@click.group(
+    commands=[
+        *(start, stop, restart, connect, clone, rename, remove),
+        *guest_snapshots.COMMANDS,
+        *guest_backups.COMMANDS,
+        *guest_images.COMMANDS,
+    ]
+)
+def guest() -> None:
+    """Run, reach, copy, back up or remove a guest."""

@@ -1,17 +1,21 @@
-"""Reads the hosts of an inventory and their clusters, with two commands for each host."""
+"""Reads the hosts of an inventory and their clusters, with two commands for each host.
+
+A third asks restic, if `backup_max_age` is set.
+"""
 
 # First, for gevent.
 from pyinfra_kubevirt.cli.inventory import settings_of
 from pyinfra_kubevirt.host.role import Role
 
 # isort: split
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from gevent.pool import Pool
 from pyinfra.api.host import Host
 from pyinfra.api.state import State
 
 from pyinfra_kubevirt.checks.chain import Link
+from pyinfra_kubevirt.cli.backup_age import BackupAges, read_backup_ages
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.kube.client import Client
@@ -40,6 +44,7 @@ class SeenHost:
     """The refusal says why the host was not reached."""
     cluster: ClusterState | Link
     """The link says why the cluster was not read."""
+    backups: BackupAges = field(default_factory=BackupAges)
 
 
 def read_hosts(run: State) -> list[SeenHost]:
@@ -76,7 +81,9 @@ def _read(host: Host, settings: Settings, clusters: dict[Host, _Cluster | Link])
     if isinstance(cluster, Link):
         return SeenHost(host, settings, state, cluster)
     node = settings.node_name or state.hostname.lower() or None
-    return SeenHost(host, settings, state, with_environments(*cluster, node))
+    seen = with_environments(*cluster, node)
+    backups = read_backup_ages(shell, settings, seen, node) if shell and node else BackupAges()
+    return SeenHost(host, settings, state, seen, backups)
 
 
 def _read_cluster(

@@ -18,13 +18,32 @@ from pyinfra_kubevirt.runtime.roster import Roster
 
 def hosts_of_guest(state: State, name: str) -> list[Host]:
     """Return the hosts that declare a guest, or the control plane if no host declares it."""
-    declaring = [
+    return _declaring(state, name) or [control_plane(state)]
+
+
+def hosts_of_disks(state: State, name: str) -> list[Host]:
+    """Return the hosts that declare a guest, or else every host that could have its disks."""
+    if declaring := _declaring(state, name):
+        return declaring
+    _only_control_plane(_within_limit(state))
+    return _within_limit(state)
+
+
+def every_host(state: State) -> list[Host]:
+    for host in _within_limit(state):
+        settings_of(host)
+    return _within_limit(state)
+
+
+def _declaring(state: State, name: str) -> list[Host]:
+    hosts = [
         host
         for host in _within_limit(state)
         if any(guest.name == name for guest in settings_of(host).declared_guests)
     ]
-    plane = _only_control_plane(declaring or _within_limit(state))
-    return declaring or [plane]
+    if hosts:
+        _only_control_plane(hosts)
+    return hosts
 
 
 def control_plane(state: State) -> Host:

@@ -30,7 +30,7 @@ def urls(settings: Settings) -> Iterator[str]:
         repository = without_tokens(repository_url(settings))
         yield from (repository, f"{repository}Release.key")
     yield from (f"{each.source} {each.path}" for each in downloads)
-    yield from (each.image for each in settings.declared_guests if each.image_url)
+    yield from (each.image for each in settings.image_targets if each.image_url)
 
 
 def images(settings: Settings, bundles: Mapping[str, list[Object]]) -> list[str]:

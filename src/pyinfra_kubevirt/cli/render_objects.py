@@ -20,7 +20,7 @@ from pyinfra_kubevirt.objects.labels import managed, namespace
 from pyinfra_kubevirt.redaction import without_url_secrets
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.agreement import namesakes
-from pyinfra_kubevirt.settings.guests import Guest
+from pyinfra_kubevirt.settings.guests import Guest, ImageTarget
 
 # A deploy uses the Service's address, which only the cluster knows.
 _OBJECT_STORE = f"{minio.SERVICE.name}.{minio.NAMESPACE}.svc"
@@ -96,17 +96,28 @@ def _of_host(view: View, guests: Sequence[Guest]) -> Iterator[Object]:
 
 def _of_guest(view: View, guest: Guest) -> Iterator[Object]:
     settings, cards = view.settings, guest_request(view, guest)
-    worker = view.owner if view.host.role is Role.WORKER else ""
-    ref = volumes.volume_ref(settings.vm_namespace, volumes.golden_name(guest, worker))
     disk = volumes.volume_ref(settings.vm_namespace, volumes.disk_name(guest))
-    source = volumes.direct_source(guest, bool(settings.private_ca))
-    if guest.image_url and without_url_secrets(guest.image_url) != guest.image_url:
-        source["http"]["url"] = f"{guest.image}?REDACTED"
-    if settings.uses_minio and guest.image_remote_path:
-        source = minio.s3_source(_OBJECT_STORE, ref.name)
-    golden = volumes.golden(ref, guest, source, volumes.golden_size(guest), settings.node_name, {})
-    for volume in (golden, *volumes.guest_volumes(guest, disk, golden, settings.node_name)):
+    golden = _golden(view, guest)
+    own = [golden, *volumes.guest_volumes(guest, disk, golden, settings.node_name)]
+    for each in guest.disks:
+        ref = volumes.volume_ref(settings.vm_namespace, volumes.further_name(guest.name, each.name))
+        original = _golden(view, each) if each.image else None
+        further = volumes.further_volume(ref, each, original, settings.node_name)
+        own += filter(None, (original, further))
+    for volume in own:
         yield volumes.in_class(volume, settings.volume_class)
     yield from boot_secrets(settings, guest)
     yield virtual_machine(settings, guest, disk.name, cards)
     yield service(settings, guest)
+
+
+def _golden(view: View, target: ImageTarget) -> Object:
+    settings = view.settings
+    worker = view.owner if view.host.role is Role.WORKER else ""
+    ref = volumes.volume_ref(settings.vm_namespace, volumes.golden_name(target, worker))
+    source = volumes.direct_source(target, bool(settings.private_ca))
+    if target.image_url and without_url_secrets(target.image_url) != target.image_url:
+        source["http"]["url"] = f"{target.image}?REDACTED"
+    if settings.uses_minio and target.image_remote_path:
+        source = minio.s3_source(_OBJECT_STORE, ref.name)
+    return volumes.golden(ref, target, source, volumes.golden_size(target), settings.node_name, {})

@@ -7,7 +7,8 @@ from pyinfra_kubevirt.settings.guest_values import size_shown
 
 # isort: split
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 
 import click
 
@@ -17,6 +18,7 @@ from pyinfra_kubevirt.cli.report import aligned, finding_as_json
 from pyinfra_kubevirt.cli.status_rows import card_rows, guest_rows, node_rows
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.gpu.providers import View
+from pyinfra_kubevirt.guests.copies.manifest import time_shown
 from pyinfra_kubevirt.objects import Object
 from pyinfra_kubevirt.objects.cluster import ClusterState
 from pyinfra_kubevirt.runtime.roster import Roster
@@ -30,7 +32,7 @@ from pyinfra_kubevirt.runtime.roster import Roster
 def status(inventory: str, limit: Sequence[str], data: Sequence[str], wants_json: bool) -> None:
     """Show the nodes, the cards with their holders, and the guests. It changes nothing.
 
-    Exit 1 means that a host or a cluster could not be read.
+    Exit 1 means that a host or a cluster could not be read, or that a backup is overdue.
     """
     by_cluster: dict[Roster, list[SeenHost]] = {}
     for seen in read_hosts(load(inventory, data, limit)):
@@ -46,7 +48,7 @@ def status(inventory: str, limit: Sequence[str], data: Sequence[str], wants_json
 def _cluster(roster: Roster, hosts: Sequence[SeenHost]) -> Object:
     views, problems = [], []
     for seen in hosts:
-        faults = _why_not_shown(seen)
+        faults = [*_why_not_shown(seen), *(f for f in seen.backups.findings if f.is_error)]
         problems += [{"host": seen.host.name} | finding_as_json(each) for each in faults]
         if isinstance(seen.cluster, ClusterState) and not isinstance(seen.state, Refusal):
             views.append(View.of(seen.cluster, seen.state, seen.settings))
@@ -55,6 +57,9 @@ def _cluster(roster: Roster, hosts: Sequence[SeenHost]) -> Object:
     guests = list(guest_rows(views[0].cluster, addresses)) if views else []
     if len(hosts) < len(roster.hosts):
         guests = [row for row in guests if row["node"] in (None, *addresses)]
+    for guest, taken in (pair for seen in hosts for pair in seen.backups.newest.items()):
+        for row in (row for row in guests if row["name"] == guest):
+            row["last_backup"] = taken.astimezone(UTC).isoformat() if taken else None
     return {
         "name": roster.control_plane.name,
         "nodes": nodes,
@@ -80,13 +85,16 @@ def _why_not_shown(seen: SeenHost) -> Sequence[Finding]:
 
 def _as_text(cluster: Object) -> Iterator[str]:
     yield click.style(f"Cluster of {cluster['name']}", bold=True)
-    tables = {
+    tables: dict[tuple[str, ...], Iterable[list[str | None]]] = {
         ("Node", "State", "Kubernetes", "Address"): map(_node_cells, cluster["nodes"]),
         ("Card", "Node", "Id", "Driver", "Resource", "Proof", "Held by"): map(
             _card_cells, cluster["cards"]
         ),
         ("Guest", "State", "Node", "Disks", "Addresses", "Connect"): map(
             _guest_cells, cluster["guests"]
+        ),
+        ("Guest", "Last backup"): (
+            _backup_cells(guest) for guest in cluster["guests"] if "last_backup" in guest
         ),
     }
     for heading, cells in tables.items():
@@ -118,3 +126,8 @@ def _guest_cells(guest: Object) -> list[str | None]:
     ways_in = ("{protocol} {address}:{port}".format(**each) for each in guest["connect"])
     lists = [", ".join(each) for each in (disks, guest["addresses"], ways_in)]
     return [guest["name"], guest["state"], guest["node"], *lists]
+
+
+def _backup_cells(guest: Object) -> list[str | None]:
+    taken = guest["last_backup"]
+    return [guest["name"], time_shown(datetime.fromisoformat(taken)) if taken else "none"]

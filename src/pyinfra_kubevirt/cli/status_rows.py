@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from pyinfra_kubevirt.disks.vm_volumes import volumes_of
+from pyinfra_kubevirt.disks.volumes import SIZE, note
 from pyinfra_kubevirt.gpu.providers import View
 from pyinfra_kubevirt.gpu.providers.availability import card_availability, permitted_offers, places
 from pyinfra_kubevirt.guests.endpoint import address_of_node, outside_endpoint
@@ -102,7 +103,8 @@ def _disks(cluster: ClusterState, vm: Object) -> Iterator[Object]:
         key = f"{vm['metadata']['namespace']}/{name}"
         claim, filling = claims.get(key), dig(data_volumes.get(key), "status", "phase")
         phase = dig(claim, "status", "phase", default="Missing")
-        size = dig(claim, "status", "capacity", "storage")
+        # A claim keeps its first capacity when its disk grows.
+        size = note(data_volumes.get(key), SIZE) or dig(claim, "status", "capacity", "storage")
         yield {
             "name": name,
             "bytes": None if size is None else quantity(size),

@@ -8,6 +8,7 @@ KUBEADM_CONFIG = f"{STATE}/kubeadm.yaml"
 # A copy of the CA's certificate, which the host makes as soon as our `kubeadm init` has one.
 OUR_CA = f"{STATE}/cluster-ca.crt"
 KEPT_DISKS = f"{STATE}/kept-disks.json"
+KNOWN_REPOSITORIES = f"{STATE}/backup-repositories"
 
 UDEV_RULE = "/etc/udev/rules.d/10-pyinfra-kubevirt-vfio.rules"
 # Read in order of name, so this comes after NVIDIA's 71-nvidia.rules.

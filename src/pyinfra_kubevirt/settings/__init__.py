@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.redaction import without_typed_secrets
+from pyinfra_kubevirt.settings.backups import BackupSettings
 from pyinfra_kubevirt.settings.cluster import AddonSettings, KubernetesSettings, SourceSettings
 from pyinfra_kubevirt.settings.guests import Guest, GuestSettings
 from pyinfra_kubevirt.settings.host import GpuSettings, HostSettings
@@ -18,7 +19,9 @@ from pyinfra_kubevirt.settings.storage import StorageSettings
 
 __all__ = ["Settings"]
 
-_SECRET_KEY = re.compile("cloud_init|sysprep|ssh_keys|private_ca|password|secret|token")
+_SECRET_KEY = re.compile(
+    "cloud_init|sysprep|ssh_keys|private_ca|backup_environment|password|secret|token"
+)
 # Other tools' names for a guest's keys, which are too unlike ours for a spelling match.
 _OTHER_WORDS = {
     "ram": "memory",
@@ -33,6 +36,7 @@ _OTHER_WORDS = {
 
 class Settings(
     SourceSettings,
+    BackupSettings,
     GuestSettings,
     StorageSettings,
     AddonSettings,

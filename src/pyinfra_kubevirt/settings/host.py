@@ -27,7 +27,9 @@ class HostSettings(Section):
         False, description="Let stage 00 reboot the host when its changes need a reboot."
     )
     allow_guest_shutdown: bool = Field(
-        False, description="Let a reboot shut down the guests that run on the host."
+        False,
+        description="Let a reboot, a disk's growth, a snapshot, a backup, a clone or a rename "
+        "shut down the guests that it needs to be off.",
     )
     allow_emulation: bool = Field(
         False, description="Let guests run without KVM, in emulation. Far too slow for real work."

@@ -1,0 +1,1 @@
+"""Takes copies of a whole guest, and puts them back."""

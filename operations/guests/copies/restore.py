@@ -1,0 +1,70 @@
+"""Brings a guest back from a backup, on its own host or on a new one."""
+
+from shlex import quote
+
+from pyinfra_kubevirt.guests.copies.backups import Backup, newest, with_id
+from pyinfra_kubevirt.guests.copies.manifest import DISKS, FILE, Manifest
+from pyinfra_kubevirt.guests.copies.names import require_confirmed
+from pyinfra_kubevirt.operations.guests.copies import attach
+from pyinfra_kubevirt.operations.guests.copies.lookup import read_storage
+from pyinfra_kubevirt.operations.guests.copies.put_back import (
+    attach_what_waits,
+    plan_put_back,
+    put_back,
+    say_what_is_next,
+)
+from pyinfra_kubevirt.operations.guests.copies.repository import install_restic, repository_of
+from pyinfra_kubevirt.operations.guests.copies.store import Store
+from pyinfra_kubevirt.remote.restic import READ_ONLY, Repository
+from pyinfra_kubevirt.runtime import Change, Session, Steps
+
+_RESTORES_SPARSE_FILES = (0, 15)
+
+
+def restore_guest(session: Session, name: str, backup_id: str | None, confirm: str | None) -> Steps:
+    repository, storage = repository_of(session), read_storage(session, name)
+    yield from install_restic(session, repository, f"restore guest {name} from {repository}")
+    backups = repository.existing_backups()
+    if backup_id:
+        backup = with_id(backups, backup_id)
+    else:
+        backup = newest(backups, f"{storage.namespace}/{name}", session.node_name)
+    source = f"backup {backup.short_id}"
+    script = f"restic dump {READ_ONLY} {quote(backup.id)} /{FILE}"
+    manifest = Manifest.parse(repository.run(script, doing=f"reading {source}"), source)
+    only_attaches = storage.vm is None and attach.waiting_for(session, storage.ref, source)
+    yield from attach_what_waits(session, storage)
+    if not only_attaches:
+        storage = read_storage(session, name)
+        plan = plan_put_back(session, storage, manifest, source)
+        if storage.vm or plan.destinations.overwritten:
+            require_confirmed(name, confirm, f"replace the disks of guest {name} with {backup}")
+        plan.store.require_room(manifest.allocated)
+        yield Change(str(plan))
+        with plan.store.workspace():
+            with plan.store.filling(f"reading and verifying {source}", manifest.allocated):
+                _fetch(repository, backup, manifest, plan.store)
+            put_back(session, plan, "restore", f"{name} --from {backup.short_id} --confirm {name}")
+    say_what_is_next(session, storage, manifest)
+
+
+def _fetch(repository: Repository, backup: Backup, manifest: Manifest, store: Store) -> None:
+    """Fill the workspace from a backup. restic checks each piece that it reads against its hash."""
+    whole = quote(backup.id)
+    # With no lock, a repository that is mounted read-only serves too.
+    restore = f"restic restore {READ_ONLY} --quiet --verify --target . {whole}"
+    lines = [f"cd {quote(store.copy)}"]
+    if (repository.version() or (0, 0)) >= _RESTORES_SPARSE_FILES:
+        lines.append(f"{restore} --sparse >/dev/null")
+        # restic leaves a hole only where one of its pieces begins with zeros.
+        lines += [f"fallocate --dig-holes {disk.path} || true" for disk in manifest.disks]
+    else:
+        lines += [f"{restore} --exclude /{DISKS} >/dev/null", f"mkdir -p {DISKS}"]
+        for disk in manifest.disks:
+            lines += [
+                f"{{ restic dump {READ_ONLY} {whole} /{disk.path} && : >../dumped; }} |",
+                f"  cp --sparse=always /dev/stdin {disk.path}",
+                "[ -e ../dumped ]; rm ../dumped",
+                f"chown {disk.file.owner} {disk.path}; chmod {disk.file.mode} {disk.path}",
+            ]
+    repository.run("\n".join(lines), doing=f"reading backup {backup.short_id}")

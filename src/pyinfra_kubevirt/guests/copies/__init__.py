@@ -1,0 +1,1 @@
+"""Copies of a whole guest: snapshots, backups and clones."""
