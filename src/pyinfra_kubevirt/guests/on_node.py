@@ -64,8 +64,8 @@ class GuestsOnNode:
             volume
             for volume in self.volumes
             if volume in doomed
-            or self.node in _pinned_to(volume)
-            or not (_pinned_to(volume) or self.is_worker)
+            or self.node in pinned_to(volume)
+            or not (pinned_to(volume) or self.is_worker)
         ]
 
     @cached_property
@@ -108,12 +108,12 @@ class GuestsOnNode:
 
     def _folder_is_here(self, volume: Object | None) -> bool | None:
         """Return whether a volume's folder is on this node; None if it is no folder on a node."""
-        if volume and path_of(volume["spec"]) and (nodes := _pinned_to(volume)):
+        if volume and path_of(volume["spec"]) and (nodes := pinned_to(volume)):
             return self.node in nodes
         return None
 
 
-def _pinned_to(volume: Object) -> set[str]:
+def pinned_to(volume: Object) -> set[str]:
     terms = dig(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms", default=[])
     rules = (rule for term in terms for group in term.values() for rule in group)
     return {value for rule in rules for value in rule.get("values", ())}
