@@ -1,7 +1,13 @@
 """Stage 07: the guests, their disks and their RDP Services."""
 
 from pyinfra_kubevirt.checks.host import BINDING
-from pyinfra_kubevirt.operations.guests import create, declared_state, services, system_disks
+from pyinfra_kubevirt.operations.guests import (
+    create,
+    declared_state,
+    grow_disks,
+    services,
+    system_disks,
+)
 from pyinfra_kubevirt.operations.site import preconditions, verify
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
@@ -18,6 +24,7 @@ def windows_vm(settings: Settings) -> None:
     system_disks.disks(name="Disks")
     services.services(name="Services")
     declared_state.stopped(name="Guests whose state is stopped are off")
+    grow_disks.grown(name="Disks have their sizes")
     create.machines(name="Virtual machines")
     declared_state.running(name="Guests whose state is running are on")
     create.resume(name="No guest is left off by an interrupted run")

@@ -54,7 +54,7 @@ def size_of(claim: Object) -> int:
 
 
 def room_in(claim: Object) -> int:
-    return int(size_of(claim) / OVERHEAD)
+    return math.ceil(size_of(claim) / OVERHEAD) // 2**20 * 2**20
 
 
 def lacks_room(error: Exception) -> bool:

@@ -55,6 +55,8 @@ def store(chunks: Iterable[bytes], disk: Path, room: int, checksum: str = "") ->
                 f"available storage {room}. A larger PVC is required"
             )
         run("qemu-img", "convert", "-O", "raw", scratch, disk)
+        if room > info["virtual-size"]:  # CDI grows an imported disk to fill its claim
+            run("qemu-img", "resize", "-f", "raw", disk, room)
     finally:
         scratch.unlink(missing_ok=True)
 

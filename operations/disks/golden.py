@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pyinfra_kubevirt.disks import volumes
-from pyinfra_kubevirt.disks.check_image import image_suits
+from pyinfra_kubevirt.disks.check_image import image_suits, image_suits_disk
 from pyinfra_kubevirt.disks.image import DiskImage
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.guests.check_name_conflicts import foreign_volume
@@ -25,12 +25,13 @@ from pyinfra_kubevirt.operations.disks.volumes import (
     wait_complete,
 )
 from pyinfra_kubevirt.runtime import Session
-from pyinfra_kubevirt.settings.guests import Guest
+from pyinfra_kubevirt.settings.further_disks import FurtherDisk
+from pyinfra_kubevirt.settings.guests import Guest, ImageTarget
 
 
 @dataclass(frozen=True)
 class Import:
-    guest: Guest
+    target: ImageTarget
     image: DiskImage | None
     volume: Object
     is_retry: bool = False
@@ -43,35 +44,45 @@ class Import:
         seen = f"{self.image.format}, " if self.image else ""
         size = volumes.size_of(self.volume)
         again = ", in place of the unfinished import there" if self.is_retry else ""
-        return f"import {self.guest.image} into {Ref.of(self.volume)} ({seen}{size}){again}"
+        return f"import {self.target.image} into {Ref.of(self.volume)} ({seen}{size}){again}"
 
 
 def plan_imports(
-    session: Session, held: Holdings, guests: Sequence[Guest], *, replacing_disks: bool = False
+    session: Session,
+    held: Holdings,
+    targets: Sequence[ImageTarget],
+    *,
+    replacing_disks: bool = False,
 ) -> list[Import]:
-    """Inspect the images of these guests, and refuse with everything that would go wrong."""
+    """Inspect the images of these guests and disks, and refuse with all that would go wrong."""
     imports: dict[str, Import] = {}
     findings: list[Finding] = []
     disks: list[Object] = []
-    for guest in guests:
-        first = golden_name(session, guest)
+    for target in targets:
+        first = golden_name(session, target)
         if first not in imports:
             try:
-                source = examine(session, guest)
+                source = examine(session, target)
             except Refusal as refusal:
                 findings += refusal.findings
                 continue
             findings += source.findings
-            volume = _wanted(session, held, guest, source.image)
+            volume = _wanted(session, held, target, source.image)
             name = Ref.of(volume).name
             if taken := held.foreign(name):
-                findings.append(foreign_volume(taken, f"the golden volume for {guest.image}"))
-            imports[first] = Import(guest, source.image, volume, name in held.volumes)
-        if image := imports[first].image:
-            findings += image_suits(guest, image)
-        if replacing_disks or not held.disks(guest):
-            disk = held.ref(volumes.disk_name(guest))
-            disks += volumes.guest_volumes(guest, disk, imports[first].volume, None)
+                findings.append(foreign_volume(taken, f"the golden volume for {target.image}"))
+            imports[first] = Import(target, source.image, volume, name in held.volumes)
+        image, golden = imports[first].image, imports[first].volume
+        if isinstance(target, FurtherDisk):
+            findings += image_suits_disk(target, image) if image else ()
+            disks.append(golden)  # The disk will be as large as its golden volume.
+            continue
+        findings += image_suits(target, image) if image else ()
+        if replacing_disks or not held.disks(target):
+            disk = held.ref(volumes.disk_name(target))
+            disks += volumes.guest_volumes(target, disk, golden, None)
+    if not replacing_disks:
+        disks += _blank_disks(held)
     if imports:
         findings += room(session, _needs(session, held, list(imports.values()), disks))
     session.judge(findings)
@@ -102,20 +113,29 @@ def mismatches(guest: Guest, golden: Object) -> Iterator[Finding]:
         yield from (finding for finding in findings if finding.is_error)
 
 
-def _wanted(session: Session, held: Holdings, guest: Guest, image: DiskImage | None) -> Object:
-    name = golden_name(session, guest)
-    if earlier := held.golden(guest):
+def _wanted(
+    session: Session, held: Holdings, target: ImageTarget, image: DiskImage | None
+) -> Object:
+    name = golden_name(session, target)
+    if earlier := held.golden(target):
         name = volumes.successor(name, earlier["metadata"]["name"])
-    notes = {volumes.STAMP: stamp_of(session, guest)}
+    notes = {volumes.STAMP: stamp_of(session, target)}
     if image and image.virtual_size:
         notes |= {
             volumes.FORMAT: image.format,
             volumes.FIRMWARES: " ".join(sorted(image.firmwares)),
         }
-    size = volumes.golden_size(guest, image.virtual_size if image else None)
-    source = volumes.direct_source(guest, bool(session.settings.private_ca))
-    volume = volumes.golden(held.ref(name), guest, source, size, home_node(session), notes)
+    size = volumes.golden_size(target, image.virtual_size if image else None)
+    source = volumes.direct_source(target, bool(session.settings.private_ca))
+    volume = volumes.golden(held.ref(name), target, source, size, home_node(session), notes)
     return volumes.in_class(volume, session.settings.volume_class)
+
+
+def _blank_disks(held: Holdings) -> Iterator[Object]:
+    for guest in held.guests:
+        for disk in (each for each in held.missing_disks(guest) if not each.image):
+            ref = held.ref(volumes.further_name(guest.name, disk.name))
+            yield volumes.further_volume(ref, disk, None, None)
 
 
 def _needs(
@@ -123,8 +143,8 @@ def _needs(
 ) -> dict[str, int]:
     # Do not count a retried import: it frees or reuses the space of the interrupted attempt.
     fresh = [each for each in imports if Ref.of(each.volume).name not in held.volumes]
-    seen = [(each.guest, each.image) for each in fresh if each.image]
-    stored = [image.file_size for guest, image in seen if guest.image_remote_path]
+    seen = [(each.target, each.image) for each in fresh if each.image]
+    stored = [image.file_size for target, image in seen if target.image_remote_path]
     return {
         "stored object": sum(stored) if session.settings.uses_minio else 0,
         "scratch": max((image.file_size for _, image in seen), default=0),
@@ -147,39 +167,39 @@ def _goes_on_by_itself(live: Object, wanted: Object) -> bool:
     return is_pulled and not is_troubled and status_of(live).phase is Phase.PROGRESSING
 
 
-def _verify_digest(session: Session, guest: Guest, path: str) -> None:
-    if guest.image_local_path:
-        found = upload_from_controller.sha256(session, local_file(guest))
+def _verify_digest(session: Session, target: ImageTarget, path: str) -> None:
+    if target.image_local_path:
+        found = upload_from_controller.sha256(session, local_file(target))
     else:
         found = upload_from_host.sha256(session, path)
-    if found != guest.image_sha256:
+    if found != target.image_sha256:
         raise Refusal.of(
             "image-checksum",
-            f"{path} has the sha256 {found or '(unreadable)'}, not {guest.image_sha256}",
+            f"{path} has the sha256 {found or '(unreadable)'}, not {target.image_sha256}",
             "Copy the image again, or correct the setting. Nothing was imported.",
         )
 
 
 def _begin(session: Session, planned: Import) -> Receiver | None:
     """Start an import. Return the server that received the image, if it was uploaded to CDI."""
-    guest, volume, ref = planned.guest, planned.volume, Ref.of(planned.volume)
-    if (path := guest.image_path) is None:
+    target, volume, ref = planned.target, planned.volume, Ref.of(planned.volume)
+    if (path := target.image_path) is None:
         session.cluster.apply(volume)
         return None
     receiver = None
-    if guest.image_sha256:
-        _verify_digest(session, guest, path)
-    if guest.image_local_path:
+    if target.image_sha256:
+        _verify_digest(session, target, path)
+    if target.image_local_path:
         session.cluster.apply(volume)
-        receiver = upload_from_controller.upload(session, local_file(guest), ref)
+        receiver = upload_from_controller.upload(session, local_file(target), ref)
     elif session.settings.uses_minio:
-        source = upload_from_host.store(session, path, golden_name(session, guest))
+        source = upload_from_host.store(session, path, golden_name(session, target))
         session.cluster.apply({**volume, "spec": {**volume["spec"], "source": source}})
     else:
         session.cluster.apply(volume)
         receiver = upload_from_host.upload(session, path, ref)
     session.forget()
-    if stamp_of(session, guest) != volumes.note(volume, volumes.STAMP):
+    if stamp_of(session, target) != volumes.note(volume, volumes.STAMP):
         discard(session, ref)
         raise Refusal.of(
             "image-changing",

@@ -23,7 +23,8 @@ from pyinfra_kubevirt.objects.status import Phase, Status, failed, ready, worst
 from pyinfra_kubevirt.operations.common.ownership import name_conflicts
 from pyinfra_kubevirt.operations.disks import kept
 from pyinfra_kubevirt.runtime import Session
-from pyinfra_kubevirt.settings.guests import Guest
+from pyinfra_kubevirt.settings.further_disks import FurtherDisk
+from pyinfra_kubevirt.settings.guests import Guest, ImageTarget
 
 _SLOWEST_BYTES_A_SECOND = 5 << 20
 _RESTARTS_TOLERATED = 2
@@ -61,11 +62,39 @@ class Holdings:
         claim = self.claims.get(name)
         return claim is not None and is_ours(claim) and not claim["metadata"].get("ownerReferences")
 
-    def golden(self, guest: Guest) -> Object | None:
-        """Return the guest's newest complete golden volume, or None."""
-        series = volumes.our_generations(golden_name(self._session, guest), self.volumes)
+    def golden(self, target: ImageTarget) -> Object | None:
+        """Return the newest complete golden volume for this image and disk size, or None."""
+        series = volumes.our_generations(golden_name(self._session, target), self.volumes)
         complete = [each for name in series if volumes.is_complete(each := self.volumes[name])]
         return complete[-1] if complete else None
+
+    def golden_of_any_size(self, target: ImageTarget) -> Object | None:
+        """Like `golden`, but also accept the volume that a disk came from before it grew."""
+        names = volumes.goldens_of_any_size(target, worker_name(self._session), self.volumes)
+        complete = [each for name in names if volumes.is_complete(each := self.volumes[name])]
+        return self.golden(target) or (complete[-1] if complete else None)
+
+    def volumes_for(self, guest: Guest) -> list[str]:
+        """Return the names of all volumes that the guest's settings attach to it."""
+        return [
+            self.disk(guest),
+            *[volumes.cd_name(guest)] * guest.is_installed_from_cd,
+            *(volumes.further_name(guest.name, each.name) for each in guest.disks),
+        ]
+
+    def missing_disks(self, guest: Guest) -> list[FurtherDisk]:
+        """Return the guest's further disks that have no DataVolume yet, or only a failed one."""
+        return [
+            each
+            for each in guest.disks
+            if self.is_to_be_made(guest, volumes.further_name(guest.name, each.name))
+        ]
+
+    def is_to_be_made(self, guest: Guest, name: str) -> bool:
+        """Whether a volume is absent, or has failed before the guest ever had it."""
+        live, vm = self.volumes.get(name), self.machines.get(guest.name)
+        was_attached = vm and (name in volumes_of(vm) or not volumes.further_disk_of(name))
+        return live is None or (not was_attached and dig(live, "status", "phase") == "Failed")
 
     def disks(self, guest: Guest) -> list[str]:
         return volumes.our_generations(volumes.disk_name(guest), self.volumes)
@@ -100,7 +129,7 @@ class Holdings:
             problem = f"{Ref.of(vmi)} exists and is not ours: this library did not create it"
             remedy = "Give the guest another name."
             yield Finding("guest-name-taken", problem, remedy, is_waivable=False)
-        for name in [self.disk(guest), *[volumes.cd_name(guest)] * guest.is_installed_from_cd]:
+        for name in self.volumes_for(guest):
             # A volume that our VM already has may stay, since nothing is written to it.
             is_in_use = vm and name in volumes_of(vm) and name in self.volumes
             if (ref := self.foreign(name)) and not is_in_use:
@@ -113,8 +142,13 @@ class Holdings:
         return {each["metadata"]["name"]: each for each in found}
 
 
-def golden_name(session: Session, guest: Guest) -> str:
-    return volumes.golden_name(guest, session.node_name if session.is_worker else "")
+def golden_name(session: Session, target: ImageTarget) -> str:
+    return volumes.golden_name(target, worker_name(session))
+
+
+def worker_name(session: Session) -> str:
+    """Return the node's name on a worker, which has golden volumes of its own, and else ""."""
+    return session.node_name if session.is_worker else ""
 
 
 def require_own_names(session: Session, held: Holdings) -> None:

@@ -1,6 +1,7 @@
 """Imports each image into a golden volume, from which the guests' disks are copied."""
 
 from pyinfra_kubevirt.addons.cdi import authority
+from pyinfra_kubevirt.disks import volumes
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.objects import Ref
 from pyinfra_kubevirt.objects.labels import namespace
@@ -11,6 +12,7 @@ from pyinfra_kubevirt.operations.disks.sources import staleness, stamp_of
 from pyinfra_kubevirt.operations.disks.volumes import Holdings, require_own_names
 from pyinfra_kubevirt.operations.guests.placement import guests_here
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
+from pyinfra_kubevirt.settings.guests import ImageTarget
 
 
 @step
@@ -20,12 +22,18 @@ def golden(session: Session) -> Steps:
         require(session, CDI)
     held = Holdings(session, guests_here(session))
     require_own_names(session, held)
-    lacking = []
+    lacking: list[ImageTarget] = []
     for guest in held.guests:
-        if (volume := held.golden(guest)) is None:
+        # Nothing rebuilds a further disk, so its image is needed only until the disk is made.
+        for disk in (each for each in held.missing_disks(guest) if each.image):
+            if (volume := held.golden(disk)) is None or staleness(session, disk, volume):
+                lacking.append(disk)
+        # A larger disk_size grows the disk that exists, and needs no golden volume of that size.
+        has_disk = volumes.is_complete(held.volumes.get(held.disk(guest)))
+        if (volume := held.golden_of_any_size(guest) if has_disk else held.golden(guest)) is None:
             if held.disks(guest) and guest.image_path and not stamp_of(session, guest):
                 problem = f"guest {guest.name} has its disk, but {guest.image} is gone"
-                remedy = "Put the image back before you rebuild that disk or change its size."
+                remedy = "Put the image back before you rebuild that disk."
                 session.judge([Finding("image-gone", problem, remedy, Severity.WARNING)])
             else:
                 lacking.append(guest)

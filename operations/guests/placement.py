@@ -128,10 +128,11 @@ class _Evidence:
         for finding in [*guests_fit(state, settings, guests), *in_cluster]:
             if finding.is_error and finding.code not in settings.waived_findings:
                 return finding.problem
-        path = guest.image_remote_path
-        golden = volumes.our_generations(golden_name(peer, guest), self._volumes)
-        if path and not golden and not any(peer.fact(ImageFiles, (path,))):
-            return f"it has no {path}"
+        for target in guest.image_targets:
+            path = target.image_remote_path
+            golden = volumes.our_generations(golden_name(peer, target), self._volumes)
+            if path and not golden and not any(peer.fact(ImageFiles, (path,))):
+                return f"it has no {path}"
         return ""
 
 

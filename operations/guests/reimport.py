@@ -68,8 +68,9 @@ class Rebuild:
             steps.append("shut the guest down if it runs, and give it that disk")
         if self.old_volume:
             made = dig(self.old_volume, "metadata", "creationTimestamp")
+            size = volumes.present_size(self.old_volume)
             steps.append(
-                f"DELETE {self.old} ({volumes.size_of(self.old_volume)}, in use since {made}): "
+                f"DELETE {self.old} ({size}, in use since {made}): "
                 "everything that the guest has written is lost"
             )
         elif not self.new:

@@ -1,4 +1,4 @@
-"""Gives each guest a disk of its own, copied from its golden volume."""
+"""Gives each guest a disk of its own, copied from its golden volume, and its further disks."""
 
 from collections.abc import Iterator
 
@@ -9,16 +9,17 @@ from pyinfra_kubevirt.guests.check_changes import (
     harmful_changes,
     ignored_class,
     ignored_installer,
-    ignored_size,
 )
 from pyinfra_kubevirt.guests.check_first_boot import (
     efi_state_of,
 )
+from pyinfra_kubevirt.guests.check_further_disks import disks_are_unshared, dropped_disks
 from pyinfra_kubevirt.kube.ownership import is_set_by_us
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.operations.common.converge import CDI, KUBEVIRT, require
 from pyinfra_kubevirt.operations.disks import record
 from pyinfra_kubevirt.operations.disks.golden import mismatches
+from pyinfra_kubevirt.operations.disks.sizes import sized_disks
 from pyinfra_kubevirt.operations.disks.volumes import (
     Holdings,
     bytes_of,
@@ -27,44 +28,48 @@ from pyinfra_kubevirt.operations.disks.volumes import (
     require_own_names,
     room,
     wait_complete,
+    worker_name,
 )
+from pyinfra_kubevirt.operations.guests.grow_disks import plan_growth
 from pyinfra_kubevirt.operations.guests.placement import guests_here
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
-from pyinfra_kubevirt.settings.guests import Guest
+from pyinfra_kubevirt.settings.guests import Guest, ImageTarget
 
 _TPM = ("spec", "template", "spec", "domain", "devices", "tpm")
+_SETTLED = ("Succeeded", "WaitForFirstConsumer")
 
 
 @step
 def disks(session: Session) -> Steps:
-    """Give each guest that has none a disk of its own, on this host."""
+    """Give each guest the disks that it lacks, on this host."""
     for part in (KUBEVIRT, CDI):
         if not session.is_planned(part.absent.code):
             require(session, part)
     held = Holdings(session, guests_here(session))
     require_own_names(session, held)
     session.judge(refused_changes(held))
+    # A later step grows the disks. Planning it here refuses before the stage changes anything.
+    growth = sum(plan.added for plan in plan_growth(session, held, sized_disks(session, held)))
     new: list[Object] = []
     unfinished: list[Object] = []
     ours: list[Ref] = []
     notes: dict[Ref, dict[str, str]] = {}
     for guest in held.guests:
-        disk, golden = held.ref(held.disk(guest)), held.golden(guest)
+        disk = held.ref(held.disk(guest))
         session.judge(_ignored_settings(session, held, guest))
         note = identity_notes(held.machines.get(guest.name), held.volumes.get(disk.name))
         if note and not held.foreign(disk.name):
             notes[disk] = note
-        for name in [disk.name, *[volumes.cd_name(guest)] * guest.is_installed_from_cd]:
-            live = held.volumes.get(name)
+        for name in held.volumes_for(guest):
             ours += [] if held.foreign(name) else [held.ref(name)]
-            was_never_booted = guest.name not in held.machines
-            if live is None or (was_never_booted and dig(live, "status", "phase") == "Failed"):
-                new.append(_new_volume(session, guest, disk, name, golden))
-            elif dig(live, "status", "phase") not in ("Succeeded", "WaitForFirstConsumer"):
-                unfinished.append(live)
+            if held.is_to_be_made(guest, name):
+                new.append(_new_volume(session, held, guest, name))
+            elif dig(held.volumes[name], "status", "phase") not in _SETTLED:
+                unfinished.append(held.volumes[name])
     changes = [f"note its guest's serial number, UUID and MAC address on {disk}" for disk in notes]
+    if new or growth:
+        session.judge(room(session, {"disks": bytes_of(new), "growth": growth}))
     if new:
-        session.judge(room(session, {"disks": bytes_of(new)}))
         listed = (
             f"{Ref.of(each)} ({volumes.size_of(each)}){_in_place_of(held, each)}" for each in new
         )
@@ -109,41 +114,55 @@ def refused_changes(held: Holdings) -> Iterator[Finding]:
         keeps_tpm = vm and dig(vm, *_TPM, "persistent") and not is_set_by_us(vm, *_TPM)
         judged = guest.model_copy(update={"tpm": True}) if keeps_tpm else guest
         yield from harmful_changes(judged, vm, disk, state)
+        yield from disks_are_unshared(guest, held.machines)
 
 
 def _ignored_settings(session: Session, held: Holdings, guest: Guest) -> Iterator[Finding]:
-    name, golden = held.disk(guest), held.golden(guest)
+    name, golden = held.disk(guest), held.golden_of_any_size(guest)
     disk, cd = held.volumes.get(name), held.volumes.get(volumes.cd_name(guest))
-    drift = [*_drift(guest, disk, golden), *ignored_installer(guest, disk, cd, golden)]
-    yield from drift or ignored_size(guest, disk)
+    yield from _drift(guest, disk, golden, worker_name(session))
+    yield from ignored_installer(guest, disk, cd, golden)
+    yield from dropped_disks(guest, held.volumes, held.machines)
     yield from ignored_class(guest, held.claims.get(name), session.settings.volume_class)
 
 
-def _new_volume(
-    session: Session, guest: Guest, disk: Ref, name: str, golden: Object | None
-) -> Object:
-    if golden is None:
-        raise Refusal.of(
-            "golden-image-absent",
-            f"{guest.image} has not been imported for guest {guest.name}",
-            "Run deploys/s05_minio_cdi.py.",
-        )
-    wanted = volumes.guest_volumes(guest, disk, golden, home_node(session))
-    volume = next(each for each in wanted if each["metadata"]["name"] == name)
+def _new_volume(session: Session, held: Holdings, guest: Guest, name: str) -> Object:
+    node = home_node(session)
+    further = {volumes.further_name(guest.name, each.name): each for each in guest.disks}
+    if disk := further.get(name):
+        golden = _imported(held, guest, disk) if disk.image else None
+        volume = volumes.further_volume(held.ref(name), disk, golden, node)
+    else:
+        system = held.ref(held.disk(guest))
+        wanted = volumes.guest_volumes(guest, system, _imported(held, guest, guest), node)
+        volume = next(each for each in wanted if each["metadata"]["name"] == name)
     return volumes.in_class(volume, session.settings.volume_class)
 
 
-def _drift(guest: Guest, disk: Object | None, golden: Object | None) -> Iterator[Finding]:
+def _imported(held: Holdings, guest: Guest, target: ImageTarget) -> Object:
+    if (golden := held.golden(target)) is None:
+        raise Refusal.of(
+            "golden-image-absent",
+            f"{target.image} has not been imported for guest {guest.name}",
+            "Run deploys/s05_minio_cdi.py.",
+        )
+    return golden
+
+
+def _drift(
+    guest: Guest, disk: Object | None, golden: Object | None, worker: str
+) -> Iterator[Finding]:
     origin = dig(disk, "spec", "source", "pvc", "name")
     if golden is None:
         return
-    if origin in (None, golden["metadata"]["name"]):
+    name = golden["metadata"]["name"]
+    if origin in (None, name) or volumes.differs_only_in_size(guest, disk or {}, name, worker):
         yield from mismatches(guest, golden)
     else:
         yield Finding(
             "disk-from-other-image",
-            f"the disk of guest {guest.name} was copied from {origin}, but its image and disk "
-            f"size now lead to {golden['metadata']['name']}",
+            f"the disk of guest {guest.name} was copied from {origin}, but its image now "
+            f"leads to {golden['metadata']['name']}",
             "The disk is left as it is. Stage 14 rebuilds it, losing what is on it.",
             Severity.WARNING,
         )

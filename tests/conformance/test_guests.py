@@ -39,7 +39,13 @@ SOURCES = [
 OPTIONS = [
     {"virtio": False, "tpm": True, "gpus": 0, "expose": "none"},
     {"virtio": True, "gpus": 2, "hide_kvm": True, "expose": "node-port"},
-    {"source_ranges": "192.0.2.0/24"},
+    {
+        "source_ranges": "192.0.2.0/24",
+        "disks": [
+            {"name": "data", "size": "500Gi"},
+            {"name": "old-photos", "image_url": "https://example.org/photos.qcow2"},
+        ],
+    },
 ]
 # The options rotate, so that each meets every system, firmware and source.
 GUESTS = [

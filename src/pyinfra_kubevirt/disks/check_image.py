@@ -8,6 +8,7 @@ from pyinfra_kubevirt.host.check_disk_space import make_room
 from pyinfra_kubevirt.host.state import Filesystem
 from pyinfra_kubevirt.objects import quantity
 from pyinfra_kubevirt.settings import Settings
+from pyinfra_kubevirt.settings.further_disks import FurtherDisk
 from pyinfra_kubevirt.settings.guest_values import size_shown, size_text
 from pyinfra_kubevirt.settings.guests import Guest
 
@@ -79,6 +80,17 @@ def image_suits(guest: Guest, image: DiskImage) -> Iterator[Finding]:
             f"guest {guest.name} has a disk of {guest.disk_size}, but {guest.image} unpacks to "
             f"{size_text(image.virtual_size or 0)}",
             "Raise the guest's disk_size (windows_vm_disk_size), or unset it.",
+        )
+
+
+def image_suits_disk(disk: FurtherDisk, image: DiskImage) -> Iterator[Finding]:
+    """A further disk is never booted, so only the image's size matters."""
+    if disk.size and quantity(disk.size) < (image.virtual_size or 0):
+        yield Finding(
+            "disk-too-small",
+            f"disk {disk.name} has a size of {disk.size}, but {disk.image} unpacks to "
+            f"{size_text(image.virtual_size or 0)}",
+            "Raise the disk's size, or unset it.",
         )
 
 

@@ -6,6 +6,11 @@ SYSTEM = "system"
 """The name of the system disk among a VM's disks and volumes."""
 
 
+def further_entry(disk: str) -> str:
+    """The name of a further disk among a VM's disks and volumes."""
+    return f"disk-{disk}"
+
+
 def volume_name(volume: Object) -> str:
     """The DataVolume or claim behind an entry of a VM's volumes; empty for any other kind."""
     claim = dig(volume, "persistentVolumeClaim", "claimName", default="")

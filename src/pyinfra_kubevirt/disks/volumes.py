@@ -11,8 +11,9 @@ from pyinfra_kubevirt.addons.cdi import PRIVATE_CA
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.objects.cluster import SELECTED_NODE
 from pyinfra_kubevirt.objects.labels import CDI_API, MANAGED, is_ours
+from pyinfra_kubevirt.settings.further_disks import FurtherDisk
 from pyinfra_kubevirt.settings.guest_values import size_text
-from pyinfra_kubevirt.settings.guests import Guest
+from pyinfra_kubevirt.settings.guests import Guest, ImageTarget
 
 SOURCE = "pyinfra-kubevirt/source"
 STAMP = "pyinfra-kubevirt/source-stamp"
@@ -20,6 +21,8 @@ DIGEST = "pyinfra-kubevirt/source-sha256"
 IDENTITY = (STAMP, DIGEST)
 FORMAT = "pyinfra-kubevirt/source-format"
 FIRMWARES = "pyinfra-kubevirt/boots-by"
+SIZE = "pyinfra-kubevirt/size"
+"""The size of a disk that has grown. A DataVolume's own request can never change."""
 GOLDEN_PREFIX = "golden-"
 POPULATED_FOR = "cdi.kubevirt.io/storage.populatedFor"
 """With this on its claim, CDI takes a volume as filled and never writes to it."""
@@ -36,19 +39,41 @@ def claim_of(volume: Ref) -> Ref:
     return Ref("v1", "PersistentVolumeClaim", volume.name, volume.namespace)
 
 
-def golden_name(guest: Guest, worker: str = "") -> str:
-    """Return the name of a guest's golden volume.
+def golden_name(target: ImageTarget, worker: str = "") -> str:
+    """Return the name of the golden volume for a guest's or a further disk's image.
 
     Guests share a golden volume if they have one host, one image and one disk size. The size counts
     because CDI grows a disk when it imports it, but not when it clones it. `worker` is the node
     that the guest lives on, if that is a worker.
     """
     # Given a digest, a URL's signature may change without making it another image.
-    location = guest.image if guest.image_sha256 else guest.image_url or guest.image
-    location = f"controller:{location}" if guest.image_local_path else location
-    size = None if guest.is_installed_from_cd else guest.disk_size
+    location = target.image if target.image_sha256 else target.image_url or target.image
+    location = f"controller:{location}" if target.image_local_path else location
+    size = None if target.is_installed_from_cd else target.disk_size
     identity = f"{size or 0} {location}" + (f" on {worker}" if worker else "")
     return f"{GOLDEN_PREFIX}{sha256(identity.encode()).hexdigest()[:10]}"
+
+
+def golden_name_at(target: ImageTarget, size: str | None, worker: str = "") -> str:
+    """Return the name that the golden volume would have if the settings gave this disk size."""
+    key = "size" if isinstance(target, FurtherDisk) else "disk_size"
+    return golden_name(target.model_copy(update={key: size}), worker)
+
+
+def goldens_of_any_size(
+    target: ImageTarget, worker: str, by_name: Mapping[str, Object]
+) -> list[str]:
+    """Return the names of our golden volumes that hold this image, whatever their disk size."""
+    sizes = {None, *(size_of(each) for each in by_name.values())}
+    firsts = sorted({golden_name_at(target, size, worker) for size in sizes})
+    return [name for first in firsts for name in our_generations(first, by_name)]
+
+
+def differs_only_in_size(guest: Guest, disk: Object, golden: str, worker: str) -> bool:
+    """Whether a disk was copied from the guest's image, but at another size than `golden` has."""
+    origin = dig(disk, "spec", "source", "pvc", "name", default="")
+    firsts = (golden_name_at(guest, size, worker) for size in (None, size_of(disk)))
+    return any(generation(first, origin) and not generation(first, golden) for first in firsts)
 
 
 def disk_name(guest: Guest) -> str:
@@ -57,6 +82,21 @@ def disk_name(guest: Guest) -> str:
 
 def cd_name(guest: Guest) -> str:
     return f"{guest.name}-installer"
+
+
+def further_name(guest: str, disk: str) -> str:
+    return f"{guest}-disk-{disk}"
+
+
+def further_disk_of(name: str) -> tuple[str, str] | None:
+    """The guest and the further disk whose volume would have this name, or None.
+
+    A namespace in front of the name stays in front of the guest.
+    """
+    match = re.fullmatch(r"(.+)-disk-([a-z][-a-z0-9]*)", name)
+    if match is None or {"disk", "installer"} & set(match[2].split("-")):
+        return None
+    return match[1], match[2]
 
 
 def guest_of_disk(name: str) -> str | None:
@@ -98,29 +138,38 @@ def size_of(volume: Object) -> str:
     return str(dig(claim, "resources", "requests", "storage", default="0"))
 
 
-def direct_source(guest: Guest, has_private_ca: bool = False) -> Object:
+def present_size(volume: Object) -> str:
+    return note(volume, SIZE) or size_of(volume)
+
+
+def direct_source(target: ImageTarget, has_private_ca: bool = False) -> Object:
     """Return the DataVolume source for a guest's image when no object store is involved."""
-    if guest.image_url is None:
+    if target.image_url is None:
         return {"upload": {}}
-    checksum = {"checksum": f"sha256:{guest.image_sha256}"} if guest.image_sha256 else {}
+    checksum = {"checksum": f"sha256:{target.image_sha256}"} if target.image_sha256 else {}
     trust = {"certConfigMap": PRIVATE_CA} if has_private_ca else {}
-    return {"http": {"url": guest.image_url, **checksum, **trust}}
+    return {"http": {"url": target.image_url, **checksum, **trust}}
 
 
 def golden(
-    ref: Ref, guest: Guest, source: Object, size: str, node: str | None, notes: dict[str, str]
+    ref: Ref,
+    target: ImageTarget,
+    source: Object,
+    size: str,
+    node: str | None,
+    notes: dict[str, str],
 ) -> Object:
-    notes = {SOURCE: guest.image, DIGEST: guest.image_sha256 or "", **notes}
+    notes = {SOURCE: target.image, DIGEST: target.image_sha256 or "", **notes}
     # Nothing ever consumes a golden volume, so it must not wait for a consumer.
     annotations = {_BIND_AT_ONCE: "true", **{key: note for key, note in notes.items() if note}}
     return _volume(ref, source, size, node, annotations)
 
 
-def golden_size(guest: Guest, image_size: int | None = None) -> str:
+def golden_size(target: ImageTarget, image_size: int | None = None) -> str:
     """Return the size to request for a golden volume. CDI adds the filesystem's overhead to it."""
-    if guest.is_installed_from_cd:
+    if target.is_installed_from_cd:
         return size_text(image_size) if image_size else _DEFAULT_CD_SIZE
-    return guest.disk_size or (size_text(image_size) if image_size else _DEFAULT_DISK_SIZE)
+    return target.disk_size or (size_text(image_size) if image_size else _DEFAULT_DISK_SIZE)
 
 
 def note(volume: Object | None, key: str) -> str:
@@ -143,6 +192,15 @@ def guest_volumes(guest: Guest, disk: Ref, original: Object, node: str | None) -
         _volume(disk, {"blank": {}}, guest.disk_size or _DEFAULT_DISK_SIZE, node, {}),
         clone(volume_ref(disk.namespace or "", cd_name(guest)), original, node),
     ]
+
+
+def further_volume(
+    ref: Ref, disk: FurtherDisk, original: Object | None, node: str | None
+) -> Object:
+    """Return a further disk's DataVolume: a copy of the golden volume `original`, or else blank."""
+    if original is not None:
+        return clone(ref, original, node)
+    return _volume(ref, {"blank": {}}, disk.size or _DEFAULT_DISK_SIZE, node, {})
 
 
 def in_class(volume: Object, storage_class: str | None) -> Object:

@@ -2,17 +2,13 @@
 
 from collections.abc import Iterator
 
-from pyinfra_kubevirt.disks import volumes
 from pyinfra_kubevirt.disks.guest_identity import secure_boot_of
 from pyinfra_kubevirt.disks.vm_volumes import SYSTEM, system_volume
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.guests.vm import secrets_of, uses_virtio
-from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
+from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.guests import Guest
-
-# A disk that a reset found by its folder has the size of its file, which CDI rounds up.
-_FOUND_SIZE_TOLERANCE = 0.07
 
 
 def harmful_changes(
@@ -100,23 +96,6 @@ def ignored_keys(settings: Settings) -> Iterator[Finding]:
             f"no guest uses {', '.join(changed)}: the guest that the windows_vm_ keys describe "
             "has no image",
             "Set each key in an entry of guests, without windows_vm_ in front.",
-            Severity.WARNING,
-        )
-
-
-def ignored_size(guest: Guest, disk: Object | None) -> Iterator[Finding]:
-    """Warn if `disk_size` differs from the existing disk, which got its size when it was made."""
-    if disk is None or guest.disk_size is None:
-        return
-    size = volumes.size_of(disk)
-    tolerance = _FOUND_SIZE_TOLERANCE if "upload" in dig(disk, "spec", "source", default={}) else 0
-    if abs(quantity(size) - quantity(guest.disk_size)) > tolerance * quantity(size):
-        yield Finding(
-            "disk-size-fixed",
-            f"the disk of guest {guest.name} stays at {size}: disk_size is {guest.disk_size}, but "
-            "it applies only to a new disk",
-            f"Set disk_size to {size}. For more room, attach a second disk to the VM, which later "
-            "runs leave attached.",
             Severity.WARNING,
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from pyinfra_kubevirt.disks.vm_volumes import volumes_of
-from pyinfra_kubevirt.disks.volumes import guest_of_disk
+from pyinfra_kubevirt.disks.volumes import further_disk_of, guest_of_disk
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.gpu.providers import Offer, View, provider_of
 from pyinfra_kubevirt.gpu.providers.choice import card_offers, offer_for
@@ -32,7 +32,8 @@ def undeclared_guests(cluster: ClusterState, declared: Collection[str]) -> Itera
     known = {*declared, *map(full_name, cluster.vms)}
     in_use = {disk for vm in cluster.vms for disk in _disks(vm)}
     for disk in map(full_name, filter(is_ours, cluster.data_volumes)):
-        if (guest := guest_of_disk(disk)) and guest not in known and disk not in in_use:
+        guest, _ = further_disk_of(disk) or (guest_of_disk(disk), None)
+        if guest and guest not in known and disk not in in_use:
             lines[guest] = f"{lines[guest]}, {disk}" if guest in lines else f"no VM; disks: {disk}"
     if lines:
         heading = f"the cluster has {_counted(len(lines), 'guest')} of ours that no host declares"
@@ -41,7 +42,9 @@ def undeclared_guests(cluster: ClusterState, declared: Collection[str]) -> Itera
             "\n".join([heading, *(f"{name}: {text}" for name, text in sorted(lines.items()))]),
             "Nothing that belongs to these guests is removed. To manage a guest again, declare it "
             "under that name and vm_namespace. To free its cards and memory: "
-            "`virtctl stop -n NAMESPACE NAME`.",
+            "`virtctl stop -n NAMESPACE NAME`. To remove a guest in the present vm_namespace: "
+            "`pyinfra-kubevirt guest remove inventory.py NAME --confirm NAME`, which keeps its "
+            "disks unless you add --delete-disks to erase them.",
             Severity.WARNING,
         )
 

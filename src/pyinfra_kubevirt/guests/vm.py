@@ -1,8 +1,8 @@
 """A guest's VirtualMachine, and the Secrets that it boots with."""
 
 from pyinfra_kubevirt.disks.guest_identity import mac_of, serial_of, uuid_of
-from pyinfra_kubevirt.disks.vm_volumes import SYSTEM
-from pyinfra_kubevirt.disks.volumes import cd_name
+from pyinfra_kubevirt.disks.vm_volumes import SYSTEM, further_entry
+from pyinfra_kubevirt.disks.volumes import cd_name, further_name
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.objects.labels import KUBEVIRT_API, MANAGED
 from pyinfra_kubevirt.objects.secrets import secret
@@ -136,6 +136,12 @@ def _drives(settings: Settings, guest: Guest, disk: str, bus: str) -> list[tuple
     if guest.user_data:
         source = {"cloudInitNoCloud": {"secretRef": {"name": f"{guest.name}-cloud-init"}}}
         drives["cloud-init"] = ({"disk": {"bus": bus}}, source)
+    for each in guest.disks:
+        # The serial lets the guest tell its disks apart, in whatever order it finds them.
+        drives[further_entry(each.name)] = (
+            {"disk": {"bus": bus}, "serial": each.name},
+            {"dataVolume": {"name": further_name(guest.name, each.name)}},
+        )
     return [
         ({"name": name, **drive}, {"name": name, **volume})
         for name, (drive, volume) in drives.items()

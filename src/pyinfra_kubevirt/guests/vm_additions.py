@@ -207,10 +207,11 @@ def _require_free_names(vm: Object, present: Object, earlier: dict[str, list[str
                     f"Rename it under {key}, or remove it there if it is the same card: "
                     f"kubectl -n {ref.namespace} edit vm {ref.name}",
                 )
-    wanted = {each["name"] for each in _entries(spec, "volumes")}
+    wanted = {each["name"]: volume_name(each) for each in _entries(spec, "volumes")}
     for volume in _entries(present, "volumes"):
         is_ours = volume["name"] in earlier.get("volumes", []) or _is_our_drive(volume, ref.name)
-        if volume["name"] in wanted and not is_ours:
+        is_same = volume_name(volume) and volume_name(volume) == wanted.get(volume["name"])
+        if volume["name"] in wanted and not (is_ours or is_same):
             raise Refusal.of(
                 "name-taken",
                 f"someone has attached a volume to {ref} as {volume['name']}, and the settings "

@@ -188,8 +188,8 @@ Memory = Annotated[
 DiskSize = Annotated[
     Size | None,
     Field(
-        description="The size of the guest's disk. If unset, the image's virtual size, or 64Gi "
-        "for an install CD."
+        description="The size of the guest's system disk, which grows if you raise it. If unset, "
+        "the image's virtual size, or 64Gi for an install CD."
     ),
 ]
 Gpus = Annotated[Count, Field(description="The number of GPUs to pass through to the guest.")]

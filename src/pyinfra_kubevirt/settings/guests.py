@@ -9,12 +9,12 @@ from pydantic import Field, SecretStr, ValidationInfo, field_validator
 
 from pyinfra_kubevirt.settings import guest_values as values
 from pyinfra_kubevirt.settings.cluster import AddonSettings
+from pyinfra_kubevirt.settings.further_disks import IMAGE_KEYS, FurtherDisk, FurtherDisks
 from pyinfra_kubevirt.settings.ssh_keys import drops_default_user, with_ssh_keys
 from pyinfra_kubevirt.settings.user_data import MOST_BYTES
 from pyinfra_kubevirt.settings.values import Count, DnsName, Image, Many, Name, Section
 
 _FLAT = "windows_vm_"
-_SOURCES = ("image_remote_path", "image_local_path", "image_url")
 _DEPENDENT = ("image_local_path", "image_url", "secure_boot", "timezone", "sysprep", "ssh_keys")
 
 
@@ -24,7 +24,7 @@ def _check_against_earlier(field: str, value: Any, earlier: Mapping[str, Any]) -
     This runs field by field, so that all faults are reported together.
     """
     is_linux = earlier.get("os") == "linux"
-    if field in _SOURCES and value and any(map(earlier.get, _SOURCES)):
+    if field in IMAGE_KEYS and value and any(map(earlier.get, IMAGE_KEYS)):
         raise ValueError("expected either a URL or a path, on the host or the controller, not both")
     if field == "secure_boot" and value and earlier.get("firmware") == "bios":
         raise ValueError("Secure Boot needs the firmware to be efi")
@@ -79,6 +79,7 @@ class Guest(Section):
     cpus: values.Cpus = 4
     memory: values.Memory = "8Gi"
     disk_size: values.DiskSize = None
+    disks: FurtherDisks = ()
     gpus: values.Gpus = 1
     gpu_model: values.GpuModel = None
     firmware: values.Firmware = "efi"
@@ -100,7 +101,7 @@ class Guest(Section):
     def _consistent(cls, value: Any, info: ValidationInfo) -> Any:
         _check_against_earlier(info.field_name or "", value, info.data)
         # A path key that is missing from `info.data` was given, but failed its own validation.
-        has_path = any(info.data.get(key, True) for key in _SOURCES[:2])
+        has_path = any(info.data.get(key, True) for key in IMAGE_KEYS[:2])
         if info.field_name == "image_url" and not (value or has_path):
             raise ValueError("expected image_remote_path or image_url, or else image_local_path")
         return value
@@ -140,6 +141,15 @@ class Guest(Section):
         path = self.image_path or urlsplit(self.image).path
         return path.lower().endswith(".iso") if self.installer is None else self.installer
 
+    @property
+    def image_targets(self) -> "tuple[ImageTarget, ...]":
+        """The guest itself, and each of its further disks that is copied from an image."""
+        return (self, *(disk for disk in self.disks if disk.image))
+
+
+ImageTarget = Guest | FurtherDisk
+"""What an image is imported for: a guest's system disk or install CD, or a further disk."""
+
 
 def _default(key: str) -> Any:
     return Guest.model_fields[key].default
@@ -160,6 +170,7 @@ class GuestSettings(AddonSettings):
     windows_vm_cpus: values.Cpus = _default("cpus")
     windows_vm_memory: values.Memory = _default("memory")
     windows_vm_disk_size: values.DiskSize = None
+    windows_vm_disks: FurtherDisks = ()
     windows_vm_gpus: values.Gpus = _default("gpus")
     windows_vm_gpu_model: values.GpuModel = None
     windows_vm_firmware: values.Firmware = _default("firmware")
@@ -220,7 +231,7 @@ class GuestSettings(AddonSettings):
     @classmethod
     def _fit_together(cls, guests: tuple[Guest, ...], info: ValidationInfo) -> tuple[Guest, ...]:
         names = Counter(guest.name for guest in guests)
-        if any(info.data.get(_FLAT + key) for key in _SOURCES):
+        if any(info.data.get(_FLAT + key) for key in IMAGE_KEYS):
             names[info.data.get("windows_vm_name", "")] += 1
         faults = [f"two guests are named {name}" for name, count in names.items() if count > 1]
         for guest in guests:
@@ -235,10 +246,14 @@ class GuestSettings(AddonSettings):
     @property
     def declared_guests(self) -> tuple[Guest, ...]:
         """The guest of the `windows_vm_*` keys, if it has an image, and then `guests`."""
-        if not any(getattr(self, _FLAT + key) for key in _SOURCES):
+        if not any(getattr(self, _FLAT + key) for key in IMAGE_KEYS):
             return self.guests
         flat = {key.removeprefix(_FLAT): value for key, value in self if key.startswith(_FLAT)}
         return (Guest.model_validate(flat), *self.guests)
+
+    @property
+    def image_targets(self) -> list[ImageTarget]:
+        return [target for guest in self.declared_guests for target in guest.image_targets]
 
     @property
     def has_guests(self) -> bool:
@@ -246,5 +261,5 @@ class GuestSettings(AddonSettings):
 
     @property
     def uses_minio(self) -> bool:
-        on_host = any(guest.image_remote_path for guest in self.declared_guests)
+        on_host = any(target.image_remote_path for target in self.image_targets)
         return on_host and self.image_import_route == "minio"

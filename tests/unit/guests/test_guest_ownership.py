@@ -15,7 +15,6 @@ from pyinfra_kubevirt.guests.check_changes import (
     ignored_class,
     ignored_installer,
     ignored_keys,
-    ignored_size,
 )
 from pyinfra_kubevirt.guests.check_undeclared import (
     cards_are_left,
@@ -94,10 +93,6 @@ def test_only_a_tpm_that_we_gave_would_be_dropped(manager, expected):
 def test_settings_that_cannot_reach_a_disk_that_exists_are_named():
     iso = {"image_remote_path": "/srv/setup.iso", "disk_size": "64Gi"}
     golden, disk, cd = made("DataVolume", **iso)
-    assert codes(ignored_size(guest(**iso), disk)) == []
-    [larger] = ignored_size(guest(**iso | {"disk_size": "100Gi"}), disk)
-    assert "stays at 64Gi" in larger.problem
-
     assert codes(ignored_installer(guest(**iso), disk, cd, golden)) == []
     for image in ("/srv/other.iso", "/srv/w.qcow2"):
         other = made("DataVolume", image_remote_path=image)[0]
