@@ -132,12 +132,13 @@ def test_status_gives_the_grown_sizes(rig):
 
 def test_a_run_killed_after_the_stop_is_finished_by_the_next(rig):
     declare(rig, system="96Mi", data="48Mi")
-    rig.faults.set(guest_ignores_shutdown=2)
+    rig.faults.set(guest_ignores_shutdown=600)  # This holds the run there until it is killed.
     before = len(rig.writes())
     run = rig.start("pyinfra", "-y", rig.inventory(allow_guest_shutdown=True), GUESTS)
     wait_until(lambda: "virtualmachines/stop" in str(rig.writes()[before:]), "the stop")
     run.kill()
     run.communicate()
+    rig.faults.clear()
     wait_until(lambda: not running(rig), "the guest to stop")
     succeeded(rig.pyinfra(GUESTS))
     assert running(rig) and mebibytes(rig, DATA) == 48 and is_marked(rig, DATA)
