@@ -87,7 +87,9 @@ def content(rig, name="cad"):
     """The digest of every file of the guest, under names that do not depend on the guest's."""
     state = state_folder(rig, name)
     files = {f"disk {number}": disk for number, disk in enumerate(disks(rig, name))}
-    for path in (each for each in state.rglob("*") if each.is_file()):
+    for path in (
+        each for each in state.rglob("*") if each.is_file() and ".incoming" not in each.parts
+    ):
         files[str(path.relative_to(state)).replace(f"/{name}_VARS", "/OWN_VARS")] = path
     return {key: hashlib.sha256(path.read_bytes()).hexdigest() for key, path in files.items()}
 

@@ -47,6 +47,7 @@ class Capture:
 
     storage: GuestStorage
     vm: Object
+    node: str
     store: Store
     disks: Mapping[str, Volume]
     state: Volume | None
@@ -91,7 +92,7 @@ def plan_capture(session: Session, storage: GuestStorage, *, may_link: bool = Fa
         downtime.require_consent(session, storage, f"cannot be copied while it runs: {lack}")
         method = Method.SHUTDOWN
     links = may_link and method is Method.ALREADY_OFF and not has_reflinks
-    plan = Capture(storage, vm, store, disks, state, files, method, links)
+    plan = Capture(storage, vm, session.node_name, store, disks, state, files, method, links)
     if not has_reflinks and not (links and share_a_filesystem(session, [store.parent, *folders])):
         store.require_room(plan.size)
     return plan
@@ -148,7 +149,7 @@ def capture(session: Session, plan: Capture) -> Manifest:
 
 def copy_while_off(session: Session, plan: Capture) -> Manifest:
     # A guest that was only just starting may have got its TPM and EFI state by now.
-    state = read_storage(session, plan.storage.name).state(session.node_name)
+    state = read_storage(session, plan.storage.name).state(plan.node)
     plan = replace(plan, state=state)
     copy_disk = f'ln "$1" "$2" 2>/dev/null || {COPY} "$1" "$2"' if plan.links else f'{COPY} "$@"'
     with plan.store.filling(f"copying guest {plan.storage.name}", plan.size):

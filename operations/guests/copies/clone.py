@@ -14,6 +14,7 @@ from pyinfra_kubevirt.operations.disks import record
 from pyinfra_kubevirt.operations.guests.copies import attach, downtime, new_name
 from pyinfra_kubevirt.operations.guests.copies.capture import capture, plan_capture
 from pyinfra_kubevirt.operations.guests.copies.lookup import declared, read_storage, whole_machine
+from pyinfra_kubevirt.operations.guests.copies.store import Store
 from pyinfra_kubevirt.runtime import Change, Session, Steps
 
 # swtpm makes a new TPM, with a new certificate authority, where it finds none.
@@ -25,6 +26,7 @@ def clone_guest(session: Session, name: str, clone_name: str) -> Steps:
     vm, claims, origin = whole_machine(session, old), _new_claims(old, clone_name), f"clone {name}"
     if disks := attach.waiting_for(session, new.ref, origin):
         yield Change(f"finish the interrupted clone of guest {name} as {clone_name}")
+        Store.of(session, old).clear()
     else:
         new_name.require_free(session, old, new, claims)
         plan, place = plan_capture(session, old), attach.place_for(session, old)

@@ -1,6 +1,7 @@
 """Makes a guest what a snapshot or a backup says it was. Rollback and restore share this."""
 
 from dataclasses import dataclass, replace
+from posixpath import dirname
 from shlex import join, quote
 
 from pyinfra_kubevirt.disks import guest_identity, volumes
@@ -56,6 +57,7 @@ def attach_what_waits(session: Session, storage: GuestStorage) -> Steps:
     """Attach the volumes that an interrupted action left for this guest."""
     if disks := attach.waiting_for(session, storage.ref):
         yield Change(f"attach the volumes that an interrupted run has filled:{listing(disks)}")
+        Store(session, dirname(str(disks[0].folder))).clear()
         attach.attach(session, disks)
 
 

@@ -59,6 +59,7 @@ def _move(session: Session, old: GuestStorage, new: GuestStorage) -> Steps:
     downtime.require_consent(session, old, "can be renamed only while it is off")
     if disks or (is_rerun and made_for == mark(new.ref, origin)):
         yield Change(f"finish the interrupted rename of guest {old.name} to {new.name}")
+        Store.of(session, old).clear()
         power.stop_for_good(session.cluster_handle, old.ref)
     else:
         new_name.require_free(session, old, new, claims)
@@ -88,7 +89,7 @@ def _plan(session: Session, old: GuestStorage, vm: Object) -> capture.Capture:
     files = capture.image_files(session, old, disks)
     store.clear()
     method = capture.Method.SHUTDOWN
-    plan = capture.Capture(old, vm, store, disks, old.state(node), files, method, links=True)
+    plan = capture.Capture(old, vm, node, store, disks, old.state(node), files, method, links=True)
     if not capture.share_a_filesystem(session, [store.parent, *(v.folder for v in disks.values())]):
         store.require_room(plan.size)
     return plan
