@@ -8,7 +8,7 @@ from pyinfra_kubevirt.disks.growth import SizedDisk
 from pyinfra_kubevirt.disks.kept import path_of, whereabouts
 from pyinfra_kubevirt.facts.images import ImageFiles
 from pyinfra_kubevirt.guests.on_node import pinned_to
-from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
 from pyinfra_kubevirt.operations.disks import kept
 from pyinfra_kubevirt.operations.disks.volumes import Holdings
 from pyinfra_kubevirt.runtime import Session
@@ -27,7 +27,8 @@ def sized_disks(session: Session, held: Holdings) -> list[SizedDisk]:
             volume = held.volumes.get(name, {})
             if volumes.is_complete(volume) and (wanted or volumes.note(volume, volumes.SIZE)):
                 disk = SizedDisk(guest=guest.name, setting=setting, wanted=wanted, volume=volume)
-                disks.append(_located(session, held, disk))
+                capacity = dig(held.claims.get(name), "status", "capacity", "storage", default="0")
+                disks.append(_located(session, held, replace(disk, capacity=quantity(capacity))))
     paths = tuple(disk.file for disk in disks if disk.file)
     files = dict(zip(paths, session.fact(ImageFiles, paths), strict=True)) if paths else {}
 

@@ -94,7 +94,10 @@ class Holdings:
         """Whether a volume is absent, or has failed before the guest ever had it."""
         live, vm = self.volumes.get(name), self.machines.get(guest.name)
         was_attached = vm and (name in volumes_of(vm) or not volumes.further_disk_of(name))
-        return live is None or (not was_attached and dig(live, "status", "phase") == "Failed")
+        # CDI also fails a volume whose claim has lost its storage, and that one has held data.
+        is_lost = dig(self.claims.get(name), "status", "phase") == "Lost"
+        has_failed = dig(live, "status", "phase") == "Failed" and not is_lost
+        return live is None or (has_failed and not was_attached)
 
     def disks(self, guest: Guest) -> list[str]:
         return volumes.our_generations(volumes.disk_name(guest), self.volumes)

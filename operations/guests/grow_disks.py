@@ -16,7 +16,7 @@ from pyinfra_kubevirt.operations.disks import sizes
 from pyinfra_kubevirt.operations.disks.volumes import Holdings, room
 from pyinfra_kubevirt.operations.guests import power
 from pyinfra_kubevirt.operations.guests.placement import guests_here
-from pyinfra_kubevirt.operations.guests.switch import require_unpaused
+from pyinfra_kubevirt.operations.guests.switch import require_free_cards, require_unpaused
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 from pyinfra_kubevirt.settings.guest_values import size_text
 
@@ -41,14 +41,18 @@ class Growth:
 
 
 @step
-def grown(session: Session) -> Steps:
-    """Grow each disk that is smaller than the settings say. Its data stays."""
+def grown(session: Session, of_running_guests: bool) -> Steps:
+    """Grow each disk that is smaller than the settings say. Its data stays.
+
+    Guests that are off come before the VMs are written, which may start them. Running guests come
+    after that, so that they restart with their new definition.
+    """
     held = Holdings(session, guests_here(session))
     disks = sizes.sized_disks(session, held)
-    plans = plan_growth(session, held, disks)
+    plans = [p for p in plan_growth(session, held, disks) if p.restarts == of_running_guests]
     if plans:
         session.judge(room(session, {"growth": sum(plan.added for plan in plans)}))
-    misstated = [disk for disk in disks if disk.has_outdated_note]
+    misstated = [disk for disk in disks if disk.has_outdated_note and not of_running_guests]
     notes = [f"note that {disk.ref} has {size_text(disk.present)}" for disk in misstated]
     if plans or notes:
         yield Change("\n    and ".join([*notes, *map(str, plans)]))
@@ -71,11 +75,13 @@ def plan_growth(session: Session, held: Holdings, disks: list[SizedDisk]) -> lis
             require_finished(vm)
         # A guest whose state is `stopped` is shut down by an earlier step.
         restarts = vm is not None and not stays_off(vm, vmi) and not guest.is_kept_off
-        if restarts and not session.settings.allow_guest_shutdown:
+        may_stop = session.settings.allow_guest_shutdown and any(d.follows_size for d in growing)
+        if restarts and not may_stop:
             findings.append(needs_shutdown(guest.name, growing))
             continue
-        if restarts:
+        if vm and restarts:
             require_unpaused(session, ref, vmi)
+            require_free_cards(session, vm)
         plans.append(Growth(ref, growing, restarts))
     session.judge(findings)
     return plans

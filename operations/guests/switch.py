@@ -23,7 +23,7 @@ def start_guest(session: Session, ref: Ref) -> Steps:
     if is_true(vmi, "Paused"):
         raise Refusal(_paused(ref, vmi))
     if _needs_a_start(vm, vmi):
-        _require_free_cards(session, vm)
+        require_free_cards(session, vm)
         _require_room(session, ref)
         yield from start_if_off(session, ref)
     elif not (is_true(vmi, "Ready") or session.previewing):
@@ -64,7 +64,7 @@ def restart_guest(session: Session, ref: Ref) -> Steps:
     cluster, (vm, vmi) = session.cluster_handle, _read(session, ref)
     if not stays_off(vm, vmi):
         require_unpaused(session, ref, vmi)
-        _require_free_cards(session, vm)
+        require_free_cards(session, vm)
         yield Change(f"shut down guest {ref.name} and start it again")
         power.promise_start(cluster.client, vm)
         report_shutdown(session, power.stop(cluster, ref))
@@ -113,7 +113,7 @@ def require_unpaused(session: Session, ref: Ref, vmi: Object | None) -> None:
         session.judge([_paused(ref, vmi)])
 
 
-def _require_free_cards(session: Session, vm: Object) -> None:
+def require_free_cards(session: Session, vm: Object) -> None:
     """Refuse a start that would wait for a card, and take it whenever its holder next stops."""
     if not dig(vm, "spec", "template", "spec", "domain", "devices", "gpus"):
         return

@@ -106,6 +106,20 @@ def test_a_disk_in_no_folder_of_this_host_is_refused_by_name(rig):
     assert f"vms/{DATA}" in output and "StorageClass local-path" in output
 
 
+def test_a_disk_of_an_earlier_release_never_stops_the_run_or_its_guest(rig):
+    def follows(value):
+        notes = {"annotations": {"pyinfra-kubevirt/follows-size": value}}
+        rig.api.patch("DataVolume", SYSTEM, "vms", {"metadata": notes})
+
+    follows(None)
+    uid = running(rig)
+    for size, code in (("96Mi", "disk-in-use"), ("32Mi", "disk-would-shrink")):
+        declare(rig, system=size)
+        assert f"warning [{code}]" in succeeded(rig.pyinfra(GUESTS, allow_guest_shutdown=True))
+        assert (running(rig), mebibytes(rig, SYSTEM)) == (uid, 64)
+    follows("true")
+
+
 def test_with_consent_both_disks_grow_in_one_restart_and_nothing_is_imported(rig):
     declare(rig, system="96Mi", data="40Mi")
     uid, used, before = running(rig), rig.volume(DATA, "vms").stat().st_blocks, len(rig.writes())

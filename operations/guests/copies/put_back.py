@@ -16,6 +16,7 @@ from pyinfra_kubevirt.kube.wait import wait_gone
 from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.operations.disks import record
 from pyinfra_kubevirt.operations.disks.kept import listing
+from pyinfra_kubevirt.operations.disks.sizes import note_size
 from pyinfra_kubevirt.operations.guests.copies import attach, downtime
 from pyinfra_kubevirt.operations.guests.copies.capture import INCOMING
 from pyinfra_kubevirt.operations.guests.copies.lookup import declared, read_storage
@@ -100,6 +101,7 @@ def put_back(session: Session, plan: PutBack, action: str, arguments: str) -> No
         if storage.vm:
             client.patch(guest, {"metadata": {"annotations": note(action, arguments)}})
         _swap(session, destinations)
+        _note_sizes(session, destinations)
         _set_identity(session, storage, plan.manifest)
         _create_volumes(session, plan, storage, destinations)
         if storage.vm:
@@ -181,6 +183,16 @@ def _swap(session: Session, destinations: Destinations) -> None:
     if lines:
         lines.append(join(["sync", *(volume.folder for volume in destinations.overwritten)]))
         session.shell.run("\n".join(lines), doing="putting the new disks in place")
+
+
+def _note_sizes(session: Session, destinations: Destinations) -> None:
+    """Correct the size of each disk that has grown, or whose copy is from another size."""
+    for volume, saved in destinations.replaced:
+        if (live := volume.data_volume) is None:
+            continue
+        has_grown = volumes.note(live, volumes.SIZE) or volumes.SIZE in saved.notes
+        if has_grown or saved.size not in (None, volumes.size_of(live)):
+            note_size(session, Ref.of(live), saved.file.bytes)
 
 
 def _set_identity(session: Session, storage: GuestStorage, manifest: Manifest) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pyinfra_kubevirt.disks import volumes
-from pyinfra_kubevirt.findings import Finding
+from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
 from pyinfra_kubevirt.settings.guest_values import size_text
 
@@ -25,6 +25,8 @@ class SizedDisk:
     file: str | None = None
     """The path of the disk's image, if it was seen on this host."""
     file_size: int = 0
+    capacity: int = 0
+    """What the claim has, which is more than was requested if its storage has expanded it."""
     obstacle: str = ""
     """Why there is no `file`, such as `is on the StorageClass nfs`."""
 
@@ -34,23 +36,35 @@ class SizedDisk:
 
     @property
     def present(self) -> int:
-        return self.file_size if self.file else quantity(volumes.present_size(self.volume))
+        if self.file:
+            return self.file_size
+        noted = volumes.note(self.volume, volumes.SIZE)
+        return quantity(noted) if noted else max(self.requested, self.capacity)
+
+    @property
+    def requested(self) -> int:
+        return quantity(volumes.size_of(self.volume))
+
+    @property
+    def follows_size(self) -> bool:
+        """False for a disk of an earlier release, whose size must not stop a run or a guest."""
+        return any(volumes.note(self.volume, key) for key in (volumes.FOLLOWS_SIZE, volumes.SIZE))
 
     @property
     def change(self) -> int:
         """The bytes that the settings add to the disk. Negative if they take some away."""
         if self.wanted is None:
             return 0
-        wanted, requested = quantity(self.wanted), quantity(volumes.size_of(self.volume))
+        wanted = quantity(self.wanted)
         change = wanted - self.present
         if volumes.note(self.volume, volumes.SIZE):
             return change
-        is_slight = abs(change) <= _CDI_ROUNDING * self.present
-        if change > 0:
-            return 0 if is_slight and wanted == requested else change
         # A reset that found the disk by its folder has requested the size of its file.
         was_found = "upload" in dig(self.volume, "spec", "source", default={})
-        return 0 if wanted >= requested or (is_slight and was_found) else change
+        is_slight = abs(change) <= _CDI_ROUNDING * self.present
+        if wanted == self.requested or (was_found and is_slight):
+            return 0
+        return max(change, 0) if wanted > self.requested else change
 
     @property
     def growth(self) -> int:
@@ -70,11 +84,13 @@ def size_is_reachable(disk: SizedDisk) -> Iterator[Finding]:
     """Refuse a smaller size, and a larger one for a disk that is no file on this host."""
     present = size_text(disk.present)
     seen = f"{disk.setting} of guest {disk.guest} is {disk.wanted}, and {disk.ref} has {present}"
+    severity = Severity.ERROR if disk.follows_size else Severity.WARNING
     if disk.change < 0:
         yield Finding(
             "disk-would-shrink",
             f"{seen}; a disk never shrinks, because that would cut off the data at its end",
             f"Set the size to {present}. The disk was not touched.",
+            severity,
         )
     elif disk.change > 0 and not disk.file:
         yield Finding(
@@ -82,14 +98,19 @@ def size_is_reachable(disk: SizedDisk) -> Iterator[Finding]:
             f"{seen}; only a disk in a folder on the guest's host can grow, and this one "
             f"{disk.obstacle}",
             f"Set the size back to {present}. For more room, add a disk to the guest's disks.",
+            severity,
         )
 
 
 def needs_shutdown(guest: str, disks: list[SizedDisk]) -> Finding:
     names = ", ".join(disk.ref.name for disk in disks)
-    return Finding(
-        "disk-in-use",
-        f"guest {guest} runs, and must be off for {names} to grow",
-        "Set allow_guest_shutdown=True to have it shut down and started again. Or stop it first: "
-        f"pyinfra-kubevirt guest stop inventory.py {guest}",
-    )
+    problem = f"guest {guest} runs, and must be off for {names} to grow"
+    stop = f"pyinfra-kubevirt guest stop inventory.py {guest}"
+    if not any(disk.follows_size for disk in disks):
+        remedy = (
+            "A disk from an earlier release first grows in a run that finds its guest off. "
+            f"Stop the guest, and run this again: {stop}"
+        )
+        return Finding("disk-in-use", problem, remedy, Severity.WARNING)
+    remedy = "Set allow_guest_shutdown=True to have it shut down and started again."
+    return Finding("disk-in-use", problem, f"{remedy} Or stop it first: {stop}")

@@ -23,10 +23,13 @@ FORMAT = "pyinfra-kubevirt/source-format"
 FIRMWARES = "pyinfra-kubevirt/boots-by"
 SIZE = "pyinfra-kubevirt/size"
 """The size of a disk that has grown. A DataVolume's own request can never change."""
+FOLLOWS_SIZE = "pyinfra-kubevirt/follows-size"
+"""Disks from before growth existed lack this, and their size may always have been ignored."""
 GOLDEN_PREFIX = "golden-"
 POPULATED_FOR = "cdi.kubevirt.io/storage.populatedFor"
 """With this on its claim, CDI takes a volume as filled and never writes to it."""
 _BIND_AT_ONCE = "cdi.kubevirt.io/storage.bind.immediate.requested"
+_GROWABLE = {FOLLOWS_SIZE: "true"}
 _DEFAULT_DISK_SIZE = "64Gi"
 _DEFAULT_CD_SIZE = "10Gi"
 
@@ -178,7 +181,7 @@ def note(volume: Object | None, key: str) -> str:
 
 def clone(ref: Ref, original: Object, node: str | None) -> Object:
     source = {"pvc": {"namespace": ref.namespace, "name": original["metadata"]["name"]}}
-    return _volume(ref, source, size_of(original), node, {})
+    return _volume(ref, source, size_of(original), node, _GROWABLE)
 
 
 def guest_volumes(guest: Guest, disk: Ref, original: Object, node: str | None) -> list[Object]:
@@ -189,7 +192,7 @@ def guest_volumes(guest: Guest, disk: Ref, original: Object, node: str | None) -
     if not guest.is_installed_from_cd:
         return [clone(disk, original, node)]
     return [
-        _volume(disk, {"blank": {}}, guest.disk_size or _DEFAULT_DISK_SIZE, node, {}),
+        _volume(disk, {"blank": {}}, guest.disk_size or _DEFAULT_DISK_SIZE, node, _GROWABLE),
         clone(volume_ref(disk.namespace or "", cd_name(guest)), original, node),
     ]
 
@@ -200,7 +203,7 @@ def further_volume(
     """Return a further disk's DataVolume: a copy of the golden volume `original`, or else blank."""
     if original is not None:
         return clone(ref, original, node)
-    return _volume(ref, {"blank": {}}, disk.size or _DEFAULT_DISK_SIZE, node, {})
+    return _volume(ref, {"blank": {}}, disk.size or _DEFAULT_DISK_SIZE, node, _GROWABLE)
 
 
 def in_class(volume: Object, storage_class: str | None) -> Object:

@@ -14,10 +14,11 @@ quick = settings(derandomize=True, max_examples=200, deadline=None)
 REF = volumes.volume_ref("vms", "cad-disk")
 
 
-def disk(wanted, requested, file=None, noted=None, source="blank"):
+def disk(wanted, requested, file=None, noted=None, source="blank", released=False, capacity=0):
     """All sizes are in GiB."""
+    notes = {} if released else {volumes.FOLLOWS_SIZE: "true"}
     volume = REF.stub(
-        metadata={"annotations": {volumes.SIZE: f"{noted}Gi"} if noted else {}},
+        metadata={"annotations": notes | ({volumes.SIZE: f"{noted}Gi"} if noted else {})},
         spec={
             "source": {source: {}},
             "storage": {"resources": {"requests": {"storage": f"{requested}Gi"}}},
@@ -30,6 +31,7 @@ def disk(wanted, requested, file=None, noted=None, source="blank"):
         volume=volume,
         file=file and "/folder/disk.img",
         file_size=(file or 0) * GIB,
+        capacity=capacity * GIB,
         obstacle="is on the StorageClass nfs",
     )
 
@@ -43,7 +45,13 @@ def disk(wanted, requested, file=None, noted=None, source="blank"):
         pytest.param(disk(100, 100, 106), 0, [], id="made larger by CDI"),
         pytest.param(disk(100, 100, 95), 0, [], id="made smaller by CDI"),
         pytest.param(disk(100, 100, 300), 0, [], id="grown by hand"),
-        pytest.param(disk(100, 100, 50), 50, [], id="restored from a smaller backup"),
+        pytest.param(disk(100, 100, 50), 0, [], id="cut to the free room by CDI"),
+        pytest.param(disk(100, 100, 50, 50), 50, [], id="restored from a smaller backup"),
+        pytest.param(disk(100, 95, 95, source="upload"), 0, [], id="found a little smaller"),
+        pytest.param(disk(200, 100, capacity=200), 0, [], id="expanded by its storage"),
+        pytest.param(disk(50, 100, 100, released=True), 0, [], id="released, lowered"),
+        pytest.param(disk(200, 100, released=True), 0, [], id="released, other storage"),
+        pytest.param(disk(200, 100, 100, released=True), 100, [], id="released, raised"),
         pytest.param(disk(200, 100, 200, 200), 0, [], id="grown"),
         pytest.param(disk(100, 100, 200, 200), 0, ["disk-would-shrink"], id="set back"),
         pytest.param(disk(None, 100, 200, 200), 0, [], id="unset"),
