@@ -29,7 +29,7 @@ test: rig-tools
 	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
 
 test-faults: rig-tools
-	$(BIN)/pytest -m faults -n 2 --dist loadfile tests/rig $(ARGS)
+	$(BIN)/pytest -m faults -n 3 --dist loadfile tests/rig $(ARGS)
 
 test-guests: setup
 	@$(BIN)/python -m lab.rig guest-tools

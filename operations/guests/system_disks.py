@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pyinfra_kubevirt.disks import volumes
-from pyinfra_kubevirt.disks.guest_identity import identity_notes
+from pyinfra_kubevirt.disks.guest_identity import UUID, firmware_uuid, identity_notes
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.guests.check_changes import (
     harmful_changes,
@@ -14,8 +14,10 @@ from pyinfra_kubevirt.guests.check_first_boot import (
     efi_state_of,
 )
 from pyinfra_kubevirt.guests.check_further_disks import disks_are_unshared, dropped_disks
+from pyinfra_kubevirt.guests.copies.definition import new_identity
+from pyinfra_kubevirt.guests.copies.manifest import Identity
 from pyinfra_kubevirt.kube.ownership import is_set_by_us
-from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.operations.common.converge import CDI, KUBEVIRT, require
 from pyinfra_kubevirt.operations.disks import record
 from pyinfra_kubevirt.operations.disks.golden import mismatches
@@ -136,7 +138,16 @@ def _new_volume(session: Session, held: Holdings, guest: Guest, name: str) -> Ob
         system = held.ref(held.disk(guest))
         wanted = volumes.guest_volumes(guest, system, _imported(held, guest, guest), node)
         volume = next(each for each in wanted if each["metadata"]["name"] == name)
+        if name == system.name and _has_lost_its_identity(held, guest):
+            volume = merged(volume, {"metadata": {"annotations": new_identity().notes}})
     return volumes.in_class(volume, session.settings.volume_class)
+
+
+def _has_lost_its_identity(held: Holdings, guest: Guest) -> bool:
+    """Whether a guest that once had this name has kept the identity that the name gives."""
+    taken = {Identity.of(vm).uuid for vm in held.machines.values()}
+    taken |= {volumes.note(each, UUID) for each in held.volumes.values()}
+    return guest.name not in held.machines and firmware_uuid(held.namespace, guest.name) in taken
 
 
 def _imported(held: Holdings, guest: Guest, target: ImageTarget) -> Object:

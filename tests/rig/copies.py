@@ -2,9 +2,11 @@
 
 import hashlib
 import re
+import signal
 from contextlib import contextmanager
 
 from lab.rig import make_qcow2
+from pyinfra_kubevirt.host import paths
 from tests.rig.expect import command, succeeded
 
 IMAGE = "/srv/a.qcow2"
@@ -136,3 +138,25 @@ def reflinks(rig, while_copying=":"):
 def agent_log(rig):
     path = rig.hosts[0].path(f"/run/standin/{instance_uid(rig)}/agent.log")
     return path.read_text().replace("guest-fsfreeze-", "").split() if path.exists() else []
+
+
+def killed(rig, step, action, *arguments):
+    """Run the command until it dies at that step. False if it has fewer, and so has finished."""
+    result = rig.run(
+        "python", "-m", "tests.rig.dying", step, "guest", action, rig.inventory(), *arguments
+    )
+    print(f"{action}, step {step}: {result.output}")
+    assert result.returncode in (0, -signal.SIGKILL), result.output
+    return result.returncode != 0
+
+
+def is_unfinished(rig, name="cad"):
+    return "pyinfra-kubevirt/unfinished" in machine(rig, name)["metadata"].get("annotations", {})
+
+
+def is_attaching(rig):
+    return rig.hosts[0].path(paths.KEPT_DISKS).exists()
+
+
+def folders(rig):
+    return len(list(rig.hosts[0].path(paths.LOCAL_PATH).glob("pvc-*")))

@@ -124,6 +124,7 @@ def test_a_damaged_backup_is_refused_before_the_guest_is_stopped(rig):
 
 def test_a_restore_brings_back_the_whole_guest_as_sparse_as_it_was(rig):
     before = allocated(rig)
+    shutil.rmtree(disks(rig)[1].parent)
     guest(rig, "restore", "cad", "--confirm", "cad")
     assert content(rig) == seen["first"] and instance_uid(rig) and leftovers(rig) == []
     assert all(now <= then * 1.02 for now, then in zip(allocated(rig), before, strict=True))
@@ -135,6 +136,12 @@ def test_a_stopped_guest_that_is_written_to_during_its_backup_gets_none(rig):
     starting = f'[ "$3" != backup ] || touch {disk}; exec /usr/bin/timeout "$@"'
     with program(rig, "timeout", starting):
         refusal(rig, "copy-inconsistent", "backup", "cad")
+    assert ids(rig) == [seen["id"]]
+
+
+def test_a_backup_that_reads_back_differently_is_not_kept(rig):
+    with program(rig, "cmp", "echo 'the files differ' >&2; exit 1"):
+        assert "has been deleted" in refusal(rig, "backup-damaged", "backup", "cad", "--verify")
     assert ids(rig) == [seen["id"]]
 
 
@@ -170,6 +177,17 @@ def test_a_guest_comes_back_from_s3_on_a_new_host_with_another_card_and_no_image
             "gpus"
         ]
         assert instance_uid(fresh) and "2204" in card["deviceName"]
+
+
+def test_a_blank_guest_under_an_old_name_leaves_the_old_backups_alone(rig):
+    guest(rig, "backup", "cad")
+    [old] = ids(rig)
+    guest(rig, "remove", "cad", "--confirm", "cad", "--delete-disks")
+    succeeded(rig.pyinfra(GUESTS, guests=[entry(), entry("other", state="stopped")]))
+    assert "Deleted" not in guest(rig, "backup", "cad", backup_keep=1)
+    assert old in refusal(rig, "backup-ambiguous", "restore", "cad", "--confirm", "cad")
+    arguments = "restore", "other", "--from", old, "--confirm", "other"
+    assert "[copy-of-other-guest]" in guest(rig, *arguments, exits=1)
 
 
 def test_an_s3_server_that_is_gone_is_a_clear_error(rig, s3):

@@ -1,12 +1,10 @@
 """Each action on a guest's data, killed after each of its steps in turn. Run in order."""
 
-import signal
 from itertools import count
 
 import pytest
 
 from lab.rig import wait_until
-from pyinfra_kubevirt.host import paths
 from tests.rig.copies import (
     CONSENT,
     GUESTS,
@@ -14,10 +12,14 @@ from tests.rig.copies import (
     STORE,
     agent_log,
     content,
+    folders,
     guest,
     identity,
     install,
     instance_uid,
+    is_attaching,
+    is_unfinished,
+    killed,
     leftovers,
     machine,
     reflinks,
@@ -36,16 +38,6 @@ def _stack(rig):
     rig.data.update(backup_repository="/srv/restic", backup_password=PASSWORD, **CONSENT)
 
 
-def killed(rig, step, action, *arguments):
-    """Run the command until it dies at that step. False if it has fewer, and so has finished."""
-    result = rig.run(
-        "python", "-m", "tests.rig.dying", step, "guest", action, rig.inventory(), *arguments
-    )
-    print(f"{action}, step {step}: {result.output}")
-    assert result.returncode in (0, -signal.SIGKILL), result.output
-    return result.returncode != 0
-
-
 def sweep(rig, action, *arguments):
     """Yield after each kill. Each run is also the rerun of the one before, and the last ends."""
     for step in count(1):
@@ -53,18 +45,6 @@ def sweep(rig, action, *arguments):
             assert step > 4 and leftovers(rig) == []
             return
         yield step
-
-
-def is_unfinished(rig, name="cad"):
-    return "pyinfra-kubevirt/unfinished" in machine(rig, name)["metadata"].get("annotations", {})
-
-
-def is_attaching(rig):
-    return rig.hosts[0].path(paths.KEPT_DISKS).exists()
-
-
-def folders(rig):
-    return len(list(rig.hosts[0].path(paths.LOCAL_PATH).glob("pvc-*")))
 
 
 def test_snapshot(rig):
@@ -142,20 +122,3 @@ def test_remove(rig):
             break
     assert step > 2 and not machine(rig, "twin") and content(rig) == saved
     wait_until(lambda: folders(rig) == before - 3, "the clone's folders to go")
-
-
-def test_rename(rig):
-    """A rerun has steps of its own, so here each kill is followed by a rerun that ends."""
-    saved, own, before, names = content(rig), identity(rig), folders(rig), ["cad", "draw"]
-    for step in count(1):
-        was_killed = killed(rig, step, "rename", *names)
-        if machine(rig, names[0]) or is_unfinished(rig, names[1]):
-            guest(rig, "rename", *names)
-        assert (content(rig, names[1]), identity(rig, names[1])) == (saved, own)
-        wait_until(lambda: instance_uid(rig, names[1]), "the guest to run again")
-        wait_until(lambda: folders(rig) == before, "the old folders to go")
-        assert not machine(rig, names[0]) and not is_attaching(rig)
-        if not was_killed:
-            break
-        names.reverse()
-    assert step > 15

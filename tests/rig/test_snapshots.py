@@ -209,6 +209,12 @@ def test_a_rename_keeps_the_data_the_identity_the_snapshots_and_what_was_added_b
     assert content(rig, "draw") == seen["from-a-deploy"]
 
 
+def test_a_new_guest_with_the_name_from_before_a_rename_is_another_machine(rig):
+    succeeded(rig.pyinfra(GUESTS, guests=[entry(state="stopped")]))
+    assert not set(identity(rig)) & set(identity(rig, "draw"))
+    guest(rig, "remove", "cad", "--confirm", "cad", "--delete-disks")
+
+
 def test_a_removed_guest_keeps_its_data_and_comes_back_as_the_same_machine(rig):
     own = identity(rig, "draw")
     assert "guest-still-declared" in guest(rig, "remove", "draw", "--confirm", "draw")

@@ -39,8 +39,8 @@ def place_for(session: Session, storage: GuestStorage) -> Place:
 
 def waiting_for(session: Session, guest: Ref, origin: str = "") -> list[Disk]:
     """Return the volumes that an interrupted action filled for a guest, and did not attach."""
-    wanted = mark(guest, origin)
-    return [disk for disk in _listed(session) if disk.notes.get(MADE_FOR, "").startswith(wanted)]
+    wanted, is_meant = mark(guest, origin), str.__eq__ if origin else str.startswith
+    return [disk for disk in _listed(session) if is_meant(disk.notes.get(MADE_FOR, ""), wanted)]
 
 
 def require_no_kept_disk(session: Session, storage: GuestStorage) -> None:

@@ -1,6 +1,7 @@
 """Backs guests up: a consistent copy on the host, which restic then stores."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from shlex import join, quote
 
@@ -120,7 +121,8 @@ def _back_up_one(session: Session, repository: Repository, name: str, *, verify:
 def _store(session: Session, repository: Repository, plan: Capture) -> tuple[str, int]:
     """Run restic on the copy. Return the backup's id, and the bytes of new data in it."""
     storage, doing = plan.storage, f"backing up guest {plan.storage.name}"
-    tags = tags_of(f"{storage.namespace}/{storage.name}")
+    volume = storage.claims[storage.system_claim]["spec"]["volumeName"]
+    tags = tags_of(f"{storage.namespace}/{storage.name}", volume)
     options = join(["--host", session.node_name, "--tag", tags])
     script = _STORE.format(copy=quote(plan.store.copy), disks=DISKS, stamp=STAMP, options=options)
 
@@ -157,19 +159,25 @@ def _verify(
     try:
         repository.run("\n".join(lines), doing=doing)
     except Refusal as refusal:
-        if (finding := refusal.findings[0]).code == "backup-failed":
-            raise Refusal(restic_output.damaged(finding.problem)) from None
-        raise
+        if (finding := refusal.findings[0]).code not in ("backup-failed", "backup-damaged"):
+            raise
+        # Or it would count as the newest backup, for a restore and for backup_max_age.
+        fate = f"Backup {backup.short_id} could not be deleted. Delete it."
+        with suppress(Refusal):
+            repository.run(f"restic forget --quiet {whole} >/dev/null", doing=doing)
+            fate = f"Backup {backup.short_id} has been deleted."
+        raise Refusal(restic_output.damaged(f"{finding.problem}\n{fate}")) from None
 
 
 def _apply_retention(
     session: Session, repository: Repository, newest: Backup, before: Sequence[Backup]
 ) -> None:
-    """Delete the guest's backups from this host that `backup_keep` does not keep."""
+    """Delete the guest's backups, of its present system disk, that `backup_keep` gives up."""
     if not (policy := session.settings.backup_keep):
         return
     keep = [f"--keep-{period}={count}" for period, count in ({"last": 1} | policy).items()]
-    options = join(["--host", newest.node, "--tag", tags_of(newest.guest), "--group-by", "", *keep])
+    tags = tags_of(newest.guest, newest.volume)
+    options = join(["--host", newest.node, "--tag", tags, "--group-by", "", *keep])
     session.progress("deleting older backups")
     try:
         script = f"restic forget --quiet --prune {options} >/dev/null"

@@ -1,5 +1,6 @@
 """Makes a second guest from a copy of the first, with an identity and a TPM of its own."""
 
+from itertools import count
 from shlex import quote
 
 from pyinfra_kubevirt.disks import guest_identity, volumes
@@ -43,6 +44,7 @@ def clone_guest(session: Session, name: str, clone_name: str) -> Steps:
     with attach.attaching(session, disks):
         if new.vm is None:
             new_name.define(session, old, as_clone(vm, _identity(disks)), clone_name, claims, {})
+        new_name.copy_field_managers(session, vm, new.ref)
         record.refresh(session)
     downtime.wait_until_as_before(session, old)
     advice = "Run deploys/site.py for its Service"
@@ -57,8 +59,9 @@ def _new_claims(old: GuestStorage, name: str) -> dict[str, str]:
     claims = {claim: renamed(claim, old.name, name) for claim in old.attached.values()}
     claims[old.system_claim] = f"{name}-disk"
     by_hand = [claim for claim in claims if claim != old.system_claim and not old.is_own(claim)]
-    numbered = enumerate(by_hand, 1)
-    return claims | {claim: volumes.further_name(name, f"added{n}") for n, claim in numbered}
+    numbered = (volumes.further_name(name, f"added{n}") for n in count(1))
+    free = (each for each in numbered if each not in claims.values())
+    return claims | dict(zip(by_hand, free, strict=False))
 
 
 def _identity(disks: list[Disk]) -> Identity:

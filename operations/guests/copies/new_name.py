@@ -85,9 +85,12 @@ def define(
     names = {before: Ref.of(secret).name for before, secret in secrets.items()}
     wanted = merged(under_name(vm, name, claims, names), {"metadata": {"annotations": notes}})
     client.apply(wanted)
-    # Otherwise site would take what others added to the VM for its own fields, and drop them.
+
+
+def copy_field_managers(session: Session, vm: Object, new: Ref) -> None:
+    """Without this, site would take what others added to the VM for its own, and drop it."""
     if managers := vm["metadata"].get("managedFields"):
-        client.patch(Ref.of(wanted), {"metadata": {"managedFields": managers}})
+        session.cluster.patch(new, {"metadata": {"managedFields": managers}})
 
 
 def _secrets(session: Session, old: GuestStorage, name: str) -> dict[str, Object]:

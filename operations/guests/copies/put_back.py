@@ -152,6 +152,8 @@ def _bring_beside(session: Session, plan: PutBack, destinations: Destinations) -
         moves.append((STATE, destinations.state.folder))
     for path, folder in moves:
         incoming = f"{folder}/{INCOMING}"
+        # The folder may be gone, which is a reason to restore. local-path gives it this mode.
+        lines.append(join(["mkdir", "-p", "-m", "0777", folder]))
         lines.append(join(["mv", "-T", path, incoming]))
         lines.append(f"find {quote(incoming)} -type f -exec sync {{}} +")
     try:

@@ -2,7 +2,7 @@
 
 from pyinfra_kubevirt.disks import guest_identity, volumes
 from pyinfra_kubevirt.disks.vm_volumes import volumes_of
-from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.guests.copies.storage import GuestStorage
 from pyinfra_kubevirt.guests.copies.unfinished import require_finished
 from pyinfra_kubevirt.guests.vm import GUEST_LABEL, instance_of
@@ -40,6 +40,13 @@ def remove_guest(session: Session, name: str, *, delete_disks: bool) -> Steps:
         kept = f"; --delete-disks would delete {', '.join(data)}" if data else ", and no disk"
         session.log(f"Guest {name} has no VM{kept}")
         return
+    if delete_disks and (users := storage.other_users(storage.system_claim)):
+        raise Refusal.of(
+            "disk-shared",
+            f"{storage.system_claim} is attached to {', '.join(users)}, so it would stay while "
+            "the TPM that may unlock it is deleted",
+            "Detach it from that VM first, or leave out --delete-disks.",
+        )
     require_unpaused(session, storage.ref, storage.vmi)
     _warn_if_declared(session, storage)
     parts = {
@@ -51,6 +58,9 @@ def remove_guest(session: Session, name: str, *, delete_disks: bool) -> Steps:
     yield Change("\nand ".join(text for text, subjects in parts.items() if subjects))
     if storage.vm:
         report_shutdown(session, power.stop_for_good(session.cluster_handle, storage.ref))
+    if delete_disks and has_store:
+        # A killed backup or snapshot may have left a copy of the disks there.
+        Store.of(session, storage).clear()
     if labels:
         store = Store.of(session, storage)
         store.discard(store.snapshots_of(storage.ref))

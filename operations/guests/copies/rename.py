@@ -28,7 +28,7 @@ from pyinfra_kubevirt.runtime import Change, Session, Steps
 
 def rename_guest(session: Session, name: str, to: str) -> Steps:
     old, new = read_storage(session, name), read_storage(session, to)
-    if old.vm is None and _is_part_of(new.vm, name, to):
+    if _is_part_of(new.vm, name, to) and not _is_part_of(old.vm, name, to):
         yield Change(f"finish the interrupted rename of guest {name} to {to}")
     else:
         yield from _move(session, old, new)
@@ -71,10 +71,11 @@ def _move(session: Session, old: GuestStorage, new: GuestStorage) -> Steps:
         )
         disks = _link(session, plan, place, new, claims)
     with attach.attaching(session, disks):
+        vm = power.existing(session.cluster_handle, old.ref)
         if new.vm is None:
-            vm = power.existing(session.cluster_handle, old.ref)
             notes = {UNFINISHED: vm["metadata"]["annotations"][UNFINISHED]}
             new_name.define(session, old, vm, new.name, claims, notes)
+        new_name.copy_field_managers(session, vm, new.ref)
     _move_snapshots(session, old, read_storage(session, new.name))
     remove.dismantle(session, read_storage(session, old.name), delete_disks=True)
 

@@ -18,8 +18,6 @@ from pyinfra_kubevirt.operations.guests.copies.store import Store
 from pyinfra_kubevirt.remote.restic import READ_ONLY, Repository
 from pyinfra_kubevirt.runtime import Change, Session, Steps
 
-_RESTORES_SPARSE_FILES = (0, 15)
-
 
 def restore_guest(session: Session, name: str, backup_id: str | None, confirm: str | None) -> Steps:
     repository, storage = repository_of(session), read_storage(session, name)
@@ -40,7 +38,7 @@ def restore_guest(session: Session, name: str, backup_id: str | None, confirm: s
         if storage.vm or plan.destinations.overwritten:
             require_confirmed(name, confirm, f"replace the disks of guest {name} with {backup}")
         plan.store.require_room(manifest.allocated)
-        yield Change(str(plan))
+        yield Change(f"{plan}\n    This is {backup}")
         with plan.store.workspace():
             with plan.store.filling(f"reading and verifying {source}", manifest.allocated):
                 _fetch(repository, backup, manifest, plan.store)
@@ -52,19 +50,17 @@ def _fetch(repository: Repository, backup: Backup, manifest: Manifest, store: St
     """Fill the workspace from a backup. restic checks each piece that it reads against its hash."""
     whole = quote(backup.id)
     # With no lock, a repository that is mounted read-only serves too.
-    restore = f"restic restore {READ_ONLY} --quiet --verify --target . {whole}"
-    lines = [f"cd {quote(store.copy)}"]
-    if (repository.version() or (0, 0)) >= _RESTORES_SPARSE_FILES:
-        lines.append(f"{restore} --sparse >/dev/null")
-        # restic leaves a hole only where one of its pieces begins with zeros.
-        lines += [f"fallocate --dig-holes {disk.path} || true" for disk in manifest.disks]
-    else:
-        lines += [f"{restore} --exclude /{DISKS} >/dev/null", f"mkdir -p {DISKS}"]
-        for disk in manifest.disks:
-            lines += [
-                f"{{ restic dump {READ_ONLY} {whole} /{disk.path} && : >../dumped; }} |",
-                f"  cp --sparse=always /dev/stdin {disk.path}",
-                "[ -e ../dumped ]; rm ../dumped",
-                f"chown {disk.file.owner} {disk.path}; chmod {disk.file.mode} {disk.path}",
-            ]
+    lines = [
+        f"cd {quote(store.copy)}",
+        f"restic restore {READ_ONLY} -q --verify --exclude /{DISKS} --target . {whole} >/dev/null",
+        f"mkdir -p {DISKS}",
+    ]
+    # `restic restore --sparse` writes the zeros within its pieces, so it can need far more room.
+    for disk in manifest.disks:
+        lines += [
+            f"{{ restic dump {READ_ONLY} {whole} /{disk.path} && : >../dumped; }} |",
+            f"  cp --sparse=always /dev/stdin {disk.path}",
+            "[ -e ../dumped ]; rm ../dumped",
+            f"chown {disk.file.owner} {disk.path}; chmod {disk.file.mode} {disk.path}",
+        ]
     repository.run("\n".join(lines), doing=f"reading backup {backup.short_id}")

@@ -149,6 +149,8 @@ def test_a_namesake_on_another_host_is_neither_restored_nor_counted():
     there = Backup("b", "vms/cad", "gpu2", NOW)
     assert newest([here], "vms/cad", "new-host") == here
     assert code_of(newest, [here, there], "vms/cad", "gpu1") == "backup-ambiguous"
+    blank = Backup("c", "vms/cad", "gpu1", NOW, "pvc-new")
+    assert code_of(newest, [here, blank], "vms/cad", "gpu1") == "backup-ambiguous"
     taken = last_taken([here, there], "vms/cad", "gpu1")
     [late] = overdue("vms/cad", taken, timedelta(hours=26), NOW)
     assert "72.0 hours ago" in late.problem

@@ -10,6 +10,7 @@ from pyinfra_kubevirt.guests.copies.manifest import time_shown
 
 OUR_TAG = "pyinfra-kubevirt"
 _GUEST_TAG = "guest:"
+_VOLUME_TAG = "volume:"
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Backup:
     """As `namespace/name`."""
     node: str
     taken: datetime
+    volume: str = ""
+    """The system disk's PersistentVolume, which tells a guest from an earlier one of its name."""
 
     @property
     def short_id(self) -> str:
@@ -28,8 +31,12 @@ class Backup:
         return f"backup {self.short_id} of {self.guest} ({time_shown(self.taken)}, on {self.node})"
 
 
-def tags_of(guest: str) -> str:
-    return f"{OUR_TAG},{_GUEST_TAG}{guest}"
+def tags_of(guest: str, volume: str) -> str:
+    return f"{OUR_TAG},{_GUEST_TAG}{guest},{_VOLUME_TAG}{volume}"
+
+
+def _volume_in(tags: Iterable[str]) -> str:
+    return next((t.removeprefix(_VOLUME_TAG) for t in tags if t.startswith(_VOLUME_TAG)), "")
 
 
 def parse_backups(listing: str) -> list[Backup]:
@@ -41,6 +48,7 @@ def parse_backups(listing: str) -> list[Backup]:
                 tag.removeprefix(_GUEST_TAG),
                 str(each.get("hostname", "")),
                 datetime.fromisoformat(each["time"]).astimezone(),
+                _volume_in(tags),
             )
             for each in json.loads(listing) or []
             if OUR_TAG in (tags := each.get("tags") or [])
@@ -67,7 +75,7 @@ def with_id(backups: Iterable[Backup], wanted: str) -> Backup:
 
 
 def newest(backups: Sequence[Backup], guest: str, node: str) -> Backup:
-    """Return a guest's newest backup, unless that could be of a namesake in another cluster."""
+    """Return a guest's newest backup, unless that could be of another guest of that name."""
     if not (found := [each for each in backups if each.guest == guest]):
         others = ", ".join(sorted({each.guest for each in backups})) or "none"
         raise Refusal.of(
@@ -81,6 +89,13 @@ def newest(backups: Sequence[Backup], guest: str, node: str) -> Backup:
             f"several hosts have backed up a guest {guest} ({', '.join(sorted(nodes))}), and the "
             f"newest backup is not from {node}",
             "Choose one with --from. To list them: pyinfra-kubevirt guest backups inventory.py",
+        )
+    if len(last_of_each := {each.volume: each for each in found}) > 1:
+        raise Refusal.of(
+            "backup-ambiguous",
+            f"the backups of {guest} are of several system disks, as after a rebuild. The newest "
+            "of each disk is:\n" + "\n".join(map(str, last_of_each.values())),
+            "Choose one with --from.",
         )
     return found[-1]
 

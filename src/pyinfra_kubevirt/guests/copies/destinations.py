@@ -54,9 +54,17 @@ def misfits(
     manifest: Manifest, storage: GuestStorage, destinations: Destinations, source: str
 ) -> Iterator[Finding]:
     """Yield what differs between a copy and the guest that it is to be put back into."""
+    uuid = manifest.identity.uuid
+    is_its_own = storage.vm is not None and Identity.of(storage.vm).uuid == uuid
+    if storage.vm and not is_its_own and manifest.guest != storage.name:
+        yield Finding(
+            "copy-of-other-guest",
+            f"{source} is of guest {manifest.guest}, and would replace guest {storage.name}",
+            "Choose a copy of this guest. If you mean it, add copy-of-other-guest to "
+            "waived_findings.",
+        )
     for name, other in storage.machines.items():
-        is_twin = manifest.identity.uuid and Identity.of(other).uuid == manifest.identity.uuid
-        if is_twin and name != storage.name:
+        if uuid and not is_its_own and Identity.of(other).uuid == uuid:
             yield Finding(
                 "identity-taken",
                 f"guest {name} has the UUID in {source}, so two guests would be one machine",

@@ -65,6 +65,12 @@ class Identity(_Part):
             mac=guest_identity.mac_of(*names, vm, None),
         )
 
+    @property
+    def notes(self) -> dict[str, str]:
+        """The notes on a system disk from which a new VM takes this identity."""
+        keys = guest_identity.UUID, guest_identity.SERIAL, guest_identity.MAC
+        return dict(zip(keys, (self.uuid, self.serial, self.mac), strict=True))
+
 
 class Firmware(_Part):
     kind: Literal["efi", "bios"]
@@ -109,9 +115,7 @@ class Manifest(_Part):
         """The notes on the system disk from which a new VM takes this identity."""
         is_efi = self.firmware.kind == "efi"
         notes = {
-            guest_identity.UUID: self.identity.uuid,
-            guest_identity.SERIAL: self.identity.serial,
-            guest_identity.MAC: self.identity.mac,
+            **self.identity.notes,
             guest_identity.SECURE_BOOT: str(self.firmware.secure_boot).lower() * is_efi,
         }
         return {key: value for key, value in notes.items() if value}
