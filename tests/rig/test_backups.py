@@ -24,6 +24,7 @@ from tests.rig.copies import (
     install,
     instance_uid,
     leftovers,
+    machine,
     program,
     refusal,
     untouched,
@@ -156,20 +157,21 @@ def test_status_and_the_doctor_judge_the_age_by_what_the_repository_holds(rig):
         assert result.returncode == 1 and "[backup-overdue] guest vms/cad has no" in result.stdout
 
 
-def test_a_guest_comes_back_from_s3_on_a_new_host_with_another_card_and_no_image(rig, s3):
+def test_a_guest_comes_back_from_s3_on_a_new_worker_with_another_card_and_no_image(rig, s3):
     write(rig, "third")
     guest(rig, "backup", "cad", **s3)
-    with Rig({"new": [Card("0000:01:00.0", "10de:2204")]}) as fresh:
+    with Rig({"plane": [], "new": [Card("0000:01:00.0", "10de:2204")]}) as fresh:
         succeeded(fresh.pyinfra(*STACK, IMPORT))
         fresh.data.update(s3, backup_password=PASSWORD, guest_boot_timeout=0)
-        output = guest(fresh, "restore", "cad")
+        output = guest(fresh, "restore", "cad", "--limit", "new")
         assert "'name': 'cad'" in output and "'name': 'data'" in output and "hunter2" not in output
         succeeded(fresh.pyinfra(IMPORT, GUESTS, guests=[entry()]))
         assert (content(fresh), identity(fresh)) == (content(rig), identity(rig))
-        [card] = fresh.api.get("VirtualMachineInstance", "cad", "vms")["spec"]["domain"]["devices"][
-            "gpus"
-        ]
-        assert instance_uid(fresh) and "2204" in card["deviceName"]
+        domain = machine(fresh)["spec"]["template"]["spec"]["domain"]
+        assert instance_uid(fresh) and "2204" in domain["devices"]["gpus"][0]["deviceName"]
+        # No host declares it here, so the host that has its disks acts.
+        stored = re.findall(r"\[(\w+)\] +Stored", guest(fresh, "backup", "--all", **CONSENT))
+        assert stored == ["new"]
 
 
 def test_an_s3_server_that_is_gone_is_a_clear_error(rig, s3):
