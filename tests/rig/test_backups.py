@@ -128,7 +128,8 @@ def test_a_restore_brings_back_the_whole_guest_as_sparse_as_it_was(rig):
     shutil.rmtree(disks(rig)[1].parent)
     guest(rig, "restore", "cad", "--confirm", "cad")
     assert content(rig) == seen["first"] and instance_uid(rig) and leftovers(rig) == []
-    assert all(now <= then * 1.02 for now, then in zip(allocated(rig), before, strict=True))
+    for now, then in zip(allocated(rig), before, strict=True):
+        assert now <= then * 1.02
 
 
 def test_a_stopped_guest_that_is_written_to_during_its_backup_gets_none(rig):

@@ -59,7 +59,8 @@ def _fetch(repository: Repository, backup: Backup, manifest: Manifest, store: St
     for disk in manifest.disks:
         lines += [
             f"{{ restic dump {READ_ONLY} {whole} /{disk.path} && : >../dumped; }} |",
-            f"  cp --sparse=always /dev/stdin {disk.path}",
+            # cp finds holes within each read, so a read must not end in the middle of a block.
+            f"  dd bs=1M iflag=fullblock status=none | cp --sparse=always /dev/stdin {disk.path}",
             "[ -e ../dumped ]; rm ../dumped",
             f"chown {disk.file.owner} {disk.path}; chmod {disk.file.mode} {disk.path}",
         ]
