@@ -2,11 +2,13 @@
 
 import json
 import os
+import random
 import re
 import shutil
 
 import pytest
 
+from lab.guest.tools import run
 from lab.rig import Card, Rig, wait_until
 from lab.rig.running import accepts
 from lab.standin.processes import end, free_port
@@ -42,6 +44,11 @@ seen = {}
 def _stack(rig):
     install(rig)
     write(rig, "first")
+    # restic cuts such data at odd offsets, which a restore must not turn into more blocks.
+    with disks(rig)[1].open("r+b") as file:
+        for number in range(20, 60):
+            file.seek(number << 20)
+            file.write(random.Random(number).randbytes(600 << 10))
     rig.hosts[0].path("/srv/nas").mkdir()
     rig.data.update(backup_repository=REPOSITORY, backup_password=PASSWORD, **CONSENT)
 
@@ -64,7 +71,9 @@ def ids(rig, **data):
 
 
 def allocated(rig):
-    return [disk.stat().st_blocks for disk in disks(rig)]
+    """Each disk's bytes outside its holes. st_blocks would add the filesystem's own index."""
+    maps = (run("qemu-img", "map", "-f", "raw", "--output=json", disk) for disk in disks(rig))
+    return [sum(part["length"] for part in json.loads(each) if part["data"]) for each in maps]
 
 
 def test_a_preview_creates_nothing(rig):
@@ -129,7 +138,7 @@ def test_a_restore_brings_back_the_whole_guest_as_sparse_as_it_was(rig):
     guest(rig, "restore", "cad", "--confirm", "cad")
     assert content(rig) == seen["first"] and instance_uid(rig) and leftovers(rig) == []
     for now, then in zip(allocated(rig), before, strict=True):
-        assert now <= then * 1.02
+        assert 0 < now <= then
 
 
 def test_a_stopped_guest_that_is_written_to_during_its_backup_gets_none(rig):
