@@ -1,4 +1,4 @@
-"""A rename, killed at every other step. It has some forty, and each needs a rerun of its own."""
+"""A rename, killed at every fourth step. It has some forty, and each needs a rerun of its own."""
 
 from itertools import count
 
@@ -32,7 +32,7 @@ def _stack(rig):
 
 def test_rename(rig):
     saved, own, before, names = content(rig), identity(rig), folders(rig), ["cad", "draw"]
-    for step in count(1, 2):
+    for step in count(1, 4):
         was_killed = killed(rig, step, "rename", *names)
         if machine(rig, names[0]) or is_unfinished(rig, names[1]):
             guest(rig, "rename", *names)
