@@ -3,7 +3,6 @@
 import secrets
 import time
 from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 
 from pyinfra_kubevirt.checks import host as host_checks
@@ -161,7 +160,7 @@ def _prove(session: Session, view: View, node: str, offer: Offer, count: int) ->
             session.judge(driver_during(_WHO, units, session.host_state, provider.drivers.during))
     except BaseException as failure:
         guest.tear_down_after_failure(session)
-        if isinstance(failure, Refusal) and _has_restarted(session, view):
+        if isinstance(failure, Refusal) and _has_restarted(session, view, node):
             raise _host_restarted(node, failure) from None
         raise
     guest.tear_down(session)
@@ -169,10 +168,10 @@ def _prove(session: Session, view: View, node: str, offer: Offer, count: int) ->
     session.cluster.apply(proof_record.record(node, record))
 
 
-def _has_restarted(session: Session, before: View) -> bool:
+def _has_restarted(session: Session, before: View, node: str) -> bool:
     session.forget()
     with suppress(Refusal):
-        return replace(view_of(session), node=before.node).boot_id != before.boot_id
+        return view_of(session).on(node).boot_id != before.boot_id
     return False
 
 

@@ -4,10 +4,10 @@ The order is: a promise to start the guest, a clean stop, the longer file, its n
 Each is read back from the host or the cluster, so an interrupted run resumes.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pyinfra_kubevirt.disks.growth import SizedDisk, needs_shutdown, size_is_reachable
-from pyinfra_kubevirt.findings import Finding, Refusal, Severity
+from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.guests.copies.unfinished import require_finished
 from pyinfra_kubevirt.guests.vm import instance_of, vm_ref
 from pyinfra_kubevirt.objects import Ref
@@ -16,7 +16,11 @@ from pyinfra_kubevirt.operations.disks import sizes
 from pyinfra_kubevirt.operations.disks.volumes import Holdings, room
 from pyinfra_kubevirt.operations.guests import power
 from pyinfra_kubevirt.operations.guests.placement import guests_here
-from pyinfra_kubevirt.operations.guests.switch import require_free_cards, require_unpaused
+from pyinfra_kubevirt.operations.guests.switch import (
+    report_shutdown,
+    require_free_cards,
+    require_unpaused,
+)
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 from pyinfra_kubevirt.settings.guest_values import size_text
 
@@ -112,7 +116,5 @@ def _stop_if_running(session: Session, ref: Ref) -> bool:
     if stays_off(vm, cluster.client.get(instance_of(ref))):
         return False
     power.promise_start(cluster.client, vm)
-    # Only warn of a forced shutdown: the guest is off anyway, and must be started again.
-    forced = power.stop(cluster, ref).findings
-    session.judge(replace(each, severity=Severity.WARNING) for each in forced)
+    report_shutdown(session, power.stop(cluster, ref))
     return True
