@@ -21,7 +21,7 @@ STAND_IN = """
 # Downloaded with their dependencies and left uninstalled, for the guest's own apt mirror.
 INSTALLABLE = """
     containerd runc containernetworking-plugins curl gpg ca-certificates conntrack iptables
-    nftables socat ethtool pciutils
+    nftables socat ethtool pciutils restic
 """.split()  # noqa: SIM905
 # Unpacked into container images.
 IMAGE_PARTS = ["etcd-server", "busybox-static", "libc6"]

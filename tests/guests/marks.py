@@ -4,6 +4,8 @@ The guest has a disk `photos` with a filesystem, and a blank disk `scratch`. Its
 mkfs, so the file on the blank disk is in a tar archive.
 """
 
+from lab.guest.tools import run
+
 EFI_VARIABLE = "/sys/firmware/efi/efivars/Mark-6c616230-0000-4000-8000-000000000014"
 TPM_INDEX = "0x1500014"
 PHOTOS, SCRATCH = "/dev/disk/by-id/virtio-photos", "/dev/disk/by-id/virtio-scratch"
@@ -37,3 +39,14 @@ def write(word):
     echo {word} | tee /root/mark /mnt/mark
     tar -cf {SCRATCH} -C /root mark
     """
+
+
+def everywhere(word):
+    return dict.fromkeys(PLACES, word)
+
+
+def photos_image(folder):
+    """An image of 24 MiB with an empty filesystem."""
+    run("mke2fs", "-q", "-t", "ext4", "photos.raw", "24M", cwd=folder)
+    run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", "photos.raw", "photos.qcow2", cwd=folder)
+    return folder / "photos.qcow2"

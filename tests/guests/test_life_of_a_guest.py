@@ -7,13 +7,13 @@ import shutil
 
 import pytest
 
-from lab.guest.tools import run
 from lab.real.linux_image import linux_image
 from lab.rig import Card, Rig, wait_until
 from lab.standin import guest_agent, launcher
 from lab.standin.objects import holds, uid_of
 from tests.guests import marks
 from tests.guests.login import BOOT_SECONDS, Login
+from tests.guests.marks import everywhere
 from tests.rig.expect import succeeded
 
 pytestmark = pytest.mark.guests
@@ -54,10 +54,6 @@ def act(rig, action, *arguments):
     return succeeded(rig.run("pyinfra-kubevirt", "guest", action, rig.inventory(), *arguments))
 
 
-def everywhere(word):
-    return dict.fromkeys(marks.PLACES, word)
-
-
 def read_marks(rig, login, name):
     return dict(zip(marks.PLACES, login.run(rig, name, marks.READ), strict=True))
 
@@ -78,13 +74,11 @@ def login(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def rig(login, tmp_path_factory):
-    filesystem = tmp_path_factory.mktemp("photos") / "photos.raw"
-    run("mke2fs", "-q", "-t", "ext4", filesystem, "24M")
     with Rig(qemu=True) as rig:
         host = rig.hosts[0]
         host.path(IMAGE).parent.mkdir(exist_ok=True)
         shutil.copyfile(linux_image(), host.path(IMAGE))
-        run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", filesystem, host.path(PHOTOS))
+        shutil.copyfile(marks.photos_image(tmp_path_factory.mktemp("photos")), host.path(PHOTOS))
         rig.data.update(SETTINGS, guests=[declared(login, "work")])
         succeeded(rig.pyinfra(*BELOW, IMPORT, GUESTS))
         yield rig

@@ -11,9 +11,10 @@ import pytest
 from lab.guest.demo import PYINFRA
 from lab.guest.machine import LAB
 from lab.programs import cache
-from lab.real.inventory import VM_NAME, VM_USER, linux_guest
+from lab.real.inventory import VM_USER, linux_guest
 from lab.real.linux_image import linux_image
 from tests.lab.conftest import Run
+from tests.rig.expect import succeeded
 
 IMAGE_PATH = "/var/tmp/pyinfra-kubevirt-real-lab.qcow2"
 SSH_OPTIONS = {
@@ -42,23 +43,38 @@ class Target:
         if not self._vm_key.exists():
             cache().mkdir(parents=True, exist_ok=True)
             output_of("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self._vm_key)
+        self.guest = linux_guest(IMAGE_PATH, self._vm_key.with_suffix(".pub").read_text())
+        self.settings = {}
 
-    def send_image(self):
-        with linux_image().open("rb") as image:
-            output_of(
-                *self._ssh_command(), f"test -s {IMAGE_PATH} || cat > {IMAGE_PATH}", stdin=image
-            )
+    def send_image(self, image=None, path=IMAGE_PATH):
+        with (image or linux_image()).open("rb") as file:
+            output_of(*self._ssh_command(), f"test -s {path} || cat > {path}", stdin=file)
 
     def pyinfra(self, deploy, *arguments):
-        """Run the real command, with the tests' VM as the inventory's `guests`."""
-        guest = linux_guest(IMAGE_PATH, self._vm_key.with_suffix(".pub").read_text())
         consent = [] if "--dry" in arguments else ["-y"]
-        command = [PYINFRA, "--json", *consent, self.inventory, f"deploys/{deploy}.py", *arguments]
+        return self._run(
+            PYINFRA, "--json", *consent, self.inventory, f"deploys/{deploy}.py", *arguments
+        )
+
+    def guest_command(self, action, *arguments):
+        """The words of `pyinfra-kubevirt guest ACTION` for the tests' VM."""
+        program = PYINFRA.with_name("pyinfra-kubevirt")
+        return [program, "guest", action, self.inventory, self.guest["name"], *arguments]
+
+    def act(self, action, *arguments):
+        return succeeded(self._run(*self.guest_command(action, *arguments)))
+
+    def data_options(self):
+        """Make the tests' VM the inventory's only guest, and add `settings`."""
+        data = self.settings | {"guests": json.dumps([self.guest])}
+        return [word for key, value in data.items() for word in ("--data", f"{key}={value}")]
+
+    def _run(self, *command):
         report = self._known_vms.with_name("report.json")
         with (
             report.open("w") as json_file,
             subprocess.Popen(
-                [*command, "--data", f"guests={json.dumps([guest])}"],
+                [*command, *self.data_options()],
                 cwd=LAB.parent,
                 stdin=subprocess.DEVNULL,
                 stdout=json_file,
@@ -89,7 +105,7 @@ class Target:
         return json.loads(self.kubectl(f"get -o json {what}"))
 
     def vm_endpoint(self):
-        port = self.get(f"-n {self.namespace} service {VM_NAME}-ssh")["spec"]["ports"][0]
+        port = self.get(f"-n {self.namespace} service {self.guest['name']}-ssh")["spec"]["ports"][0]
         addresses = self.get("nodes")["items"][0]["status"]["addresses"]
         internal = next(each["address"] for each in addresses if each["type"] == "InternalIP")
         return self.data.get("node_public_address", internal), port["nodePort"]

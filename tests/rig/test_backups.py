@@ -111,6 +111,19 @@ def test_a_repository_that_is_gone_is_not_made_again(rig):
     moved.rename(folder)
 
 
+def test_a_repository_that_goes_away_during_the_upload_is_an_error(rig):
+    doomed, before = "/srv/nas/doomed", content(rig)
+    unmounting = f"""[ "$3" = backup ] || exec /usr/bin/timeout "$@"
+        /usr/bin/timeout "$@" & restic=$!
+        until [ "$(find {doomed}/data -type f)" ]; do sleep 0.01; done
+        mv {doomed} {doomed}-unmounted; wait $restic"""
+    with program(rig, "timeout", unmounting):
+        output = guest(rig, "backup", "cad", backup_repository=doomed, exits=1)
+    assert "error [backup-" in output and "Stored" not in output
+    wait_until(lambda: instance_uid(rig), "the guest to run again")
+    assert content(rig) == before and leftovers(rig) == []
+
+
 def test_a_restore_that_is_not_confirmed_or_does_not_fit_touches_nothing(rig):
     write(rig, "second")
     nearly_full = replaced(rig.hosts[0], "/run/rig/filesystems", "/dev/sda 1000000 16 /\n")

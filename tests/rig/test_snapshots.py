@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from pyinfra_kubevirt.disks import volumes
 from tests.rig.copies import (
     CONSENT,
     GUESTS,
@@ -136,9 +137,12 @@ def test_a_rollback_brings_back_every_disk_the_state_and_the_identity(rig):
     )
     with disks(rig)[1].open("r+b") as grown:
         grown.truncate(128 << 20)
+    noted = {"metadata": {"annotations": {volumes.SIZE: "128Mi"}}}
+    rig.api.patch("DataVolume", "cad-disk-data", "vms", noted)
     guest(rig, "rollback", "cad", "--to", "one", "--confirm", "cad")
     assert (content(rig), identity(rig)) == (seen["one"], own)
     assert instance_uid(rig) and leftovers(rig) == []
+    assert volumes.note(rig.api.get("DataVolume", "cad-disk-data", "vms"), volumes.SIZE) == "64Mi"
     assert "Would " not in succeeded(rig.pyinfra(GUESTS, "--dry"))
 
 
@@ -223,11 +227,27 @@ def test_a_removed_guest_keeps_its_data_and_comes_back_as_the_same_machine(rig):
     assert (content(rig, "draw"), identity(rig, "draw")) == (seen["from-a-deploy"], own)
 
 
+def test_a_system_disk_that_another_vm_has_attached_keeps_its_tpm(rig):
+    own = machine(rig, "twin")["spec"]["template"]["spec"]
+    borrowed = {"name": "borrowed", "persistentVolumeClaim": {"claimName": "draw-disk"}}
+
+    def give_twin(lists):
+        rig.api.patch("VirtualMachine", "twin", "vms", {"spec": {"template": {"spec": lists}}})
+
+    give_twin({"volumes": [*own["volumes"], borrowed]})
+    before = instance_uid(rig, "draw"), content(rig, "draw")
+    refusal(rig, "disk-shared", "remove", "draw", "--confirm", "draw", "--delete-disks")
+    give_twin({"volumes": own["volumes"]})
+    assert (instance_uid(rig, "draw"), content(rig, "draw")) == before
+
+
 def test_deleting_the_disks_takes_that_guest_and_nothing_else(rig):
     rig.data["guests"], twin = [entry("twin", state="stopped")], content(rig, "twin")
     arguments = "remove", "draw", "--confirm", "draw", "--delete-disks"
     assert re.search(r"DELETE for good:\s+draw-disk\b", guest(rig, *arguments, "--dry"))
+    rig.hosts[0].path(f"{STORE}/work/copy/left-by-a-killed-backup").mkdir(parents=True)
     guest(rig, *arguments)
+    assert leftovers(rig) == []
     assert [name for name in names(rig, "PersistentVolumeClaim") if "draw" in name] == []
     assert list(rig.hosts[0].path(f"{STORE}/snapshots/vms").iterdir()) == []
     assert content(rig, "twin") == twin

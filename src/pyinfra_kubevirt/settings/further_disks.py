@@ -7,9 +7,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from pyinfra_kubevirt.settings import guest_values as values
-from pyinfra_kubevirt.settings.values import Section, matching
+from pyinfra_kubevirt.settings.image_keys import IMAGE_KEYS, HasImage
+from pyinfra_kubevirt.settings.values import matching
 
-IMAGE_KEYS = ("image_remote_path", "image_local_path", "image_url")
 _EXAMPLE = '{"name": "data", "size": "500Gi"}'
 
 
@@ -35,7 +35,7 @@ DiskName = Annotated[
 ]
 
 
-class FurtherDisk(Section):
+class FurtherDisk(HasImage):
     """An entry of `disks`. It has a guest's image keys, so its image is imported the same way."""
 
     name: DiskName
@@ -66,15 +66,6 @@ class FurtherDisk(Section):
         if self.image_sha256 and not self.image:
             raise ValueError(f"disk {self.name} has image_sha256, but no image")
         return self
-
-    @property
-    def image_path(self) -> str | None:
-        return self.image_remote_path or self.image_local_path
-
-    @property
-    def image(self) -> str:
-        """The image's path or URL for messages, without the query. Empty for a blank disk."""
-        return self.image_path or (self.image_url or "").partition("?")[0]
 
     @property
     def disk_size(self) -> str | None:

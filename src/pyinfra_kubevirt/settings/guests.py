@@ -9,10 +9,11 @@ from pydantic import Field, SecretStr, ValidationInfo, field_validator
 
 from pyinfra_kubevirt.settings import guest_values as values
 from pyinfra_kubevirt.settings.cluster import AddonSettings
-from pyinfra_kubevirt.settings.further_disks import IMAGE_KEYS, FurtherDisk, FurtherDisks
+from pyinfra_kubevirt.settings.further_disks import FurtherDisk, FurtherDisks
+from pyinfra_kubevirt.settings.image_keys import IMAGE_KEYS, HasImage
 from pyinfra_kubevirt.settings.ssh_keys import drops_default_user, with_ssh_keys
 from pyinfra_kubevirt.settings.user_data import MOST_BYTES
-from pyinfra_kubevirt.settings.values import Count, DnsName, Image, Many, Name, Section
+from pyinfra_kubevirt.settings.values import Count, DnsName, Image, Many, Name
 
 _FLAT = "windows_vm_"
 _DEPENDENT = ("image_local_path", "image_url", "secure_boot", "timezone", "sysprep", "ssh_keys")
@@ -63,7 +64,7 @@ def _check_exposure(expose: str, ranges: tuple[str, ...], earlier: Mapping[str, 
         )
 
 
-class Guest(Section):
+class Guest(HasImage):
     """One virtual machine: an entry of `guests`, or the `windows_vm_*` keys taken together."""
 
     name: values.GuestName
@@ -126,15 +127,6 @@ class Guest(Section):
     def is_kept_off(self) -> bool:
         """Whether the settings say that it is stopped, so that it needs no card and no memory."""
         return self.state == "stopped"
-
-    @property
-    def image_path(self) -> str | None:
-        return self.image_remote_path or self.image_local_path
-
-    @property
-    def image(self) -> str:
-        """The image's path or URL for messages, without the query, which may be a signature."""
-        return self.image_path or (self.image_url or "").partition("?")[0]
 
     @property
     def is_installed_from_cd(self) -> bool:
