@@ -59,8 +59,8 @@ def _fetch(repository: Repository, backup: Backup, manifest: Manifest, store: St
     for disk in manifest.disks:
         lines += [
             f"{{ restic dump {READ_ONLY} {whole} /{disk.path} && : >../dumped; }} |",
-            # cp finds holes within each read, so a read must not end in the middle of a block.
-            f"  dd bs=1M iflag=fullblock status=none | cp --sparse=always /dev/stdin {disk.path}",
+            # Not cp, which finds holes within each read: a pipe's reads end in mid-block.
+            f"  dd ibs=1M obs=4K conv=sparse status=none of={disk.path}",
             "[ -e ../dumped ]; rm ../dumped",
             f"chown {disk.file.owner} {disk.path}; chmod {disk.file.mode} {disk.path}",
         ]
