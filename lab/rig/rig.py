@@ -16,10 +16,11 @@ from typing import Any, Self
 import yaml
 
 from lab.programs import KUBERNETES_VERSION
+from lab.rig import preloaded
 from lab.rig.bare import BareHost
 from lab.rig.control_plane import POD_CIDR, ApiServer
 from lab.rig.host import Host
-from lab.rig.running import Result, accepts, finish, wait_until
+from lab.rig.running import LONGEST_RUN, Result, accepts, wait_until
 from lab.rig.sysfs import Card
 from lab.standin import faults, mirror
 from lab.standin.api import Api, Object
@@ -125,16 +126,11 @@ class Rig:
 
     def start(self, program: str, *arguments: object, **options: Any) -> "subprocess.Popen[str]":
         """Start a command of this Python environment, with a home folder of its own."""
-        inherited = {
-            k: v for k, v in os.environ.items() if not k.startswith(("XDG_", "KUBE", "SSH_"))
-        }
-        env = {k: v for k, v in inherited.items() if not k.lower().endswith("_proxy")}
-        env |= {"HOME": str(self.home), "TMPDIR": str(self.home)}
         options = {
             "stdout": subprocess.PIPE,
             "text": True,
             "cwd": REPOSITORY,
-            "env": env,
+            "env": self._environment(),
             **options,
         }
         process = spawn(Path(sys.executable).with_name(program), *arguments, **options)
@@ -142,7 +138,24 @@ class Rig:
         return process
 
     def run(self, program: str, *arguments: object) -> Result:
-        return finish(self.start(program, *arguments))
+        done = self.complete(program, *arguments, merged=True)
+        return Result(done.returncode, done.stdout)
+
+    def complete(
+        self, program: str, *arguments: object, merged: bool = False, cwd: Path = REPOSITORY
+    ) -> "subprocess.CompletedProcess[str]":
+        """Run a command to its end. With `merged`, `stdout` has both of its outputs."""
+        words = [str(Path(sys.executable).with_name(program)), *map(str, arguments)]
+        if preloaded.can_run(program):
+            env = self._environment()
+            return preloaded.run(words, env, cwd, merged=merged, timeout=LONGEST_RUN)
+        errors = subprocess.STDOUT if merged else subprocess.PIPE
+        process = self.start(program, *arguments, stderr=errors, cwd=cwd)
+        try:
+            stdout, stderr = process.communicate(timeout=LONGEST_RUN)
+        finally:
+            end(process)
+        return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
 
     def pyinfra(self, stage: str | Path, *flags: object, **data: Any) -> Result:
         """Run a deploy file. `flags` may name further deploy files, which run after it."""
@@ -160,6 +173,13 @@ class Rig:
         volume = self.api.get("PersistentVolume", name)
         host = next(host for host in self.hosts if host.name == node_of(volume))
         return host.path(volume["spec"]["hostPath"]["path"]) / "disk.img"
+
+    def _environment(self) -> dict[str, str]:
+        inherited = {
+            k: v for k, v in os.environ.items() if not k.startswith(("XDG_", "KUBE", "SSH_"))
+        }
+        env = {k: v for k, v in inherited.items() if not k.lower().endswith("_proxy")}
+        return env | {"HOME": str(self.home), "TMPDIR": str(self.home)}
 
     def _add_kubeadm_config(self) -> None:
         networking = {"podSubnet": POD_CIDR, "serviceSubnet": self.server.service_cidr}

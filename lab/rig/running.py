@@ -12,6 +12,7 @@ from lab.standin.api import ApiError
 from lab.standin.processes import end
 
 T = TypeVar("T")
+LONGEST_RUN = 600
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Result:
     output: str  # stdout and stderr together
 
 
-def finish(process: "subprocess.Popen[str]", timeout: float = 600) -> Result:
+def finish(process: "subprocess.Popen[str]", timeout: float = LONGEST_RUN) -> Result:
     try:
         output, _ = process.communicate(timeout=timeout)
     finally:

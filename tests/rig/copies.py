@@ -143,7 +143,7 @@ def agent_log(rig):
 def killed(rig, step, action, *arguments):
     """Run the command until it dies at that step. False if it has fewer, and so has finished."""
     result = rig.run(
-        "python", "-m", "tests.rig.dying", step, "guest", action, rig.inventory(), *arguments
+        "python", "tests/rig/dying.py", step, "guest", action, rig.inventory(), *arguments
     )
     print(f"{action}, step {step}: {result.output}")
     assert result.returncode in (0, -signal.SIGKILL), result.output

@@ -1,4 +1,4 @@
-"""`python -m tests.rig.dying N ARGUMENTS`: the real command, killed right after its Nth step.
+"""`python tests/rig/dying.py N ARGUMENTS`: the real command, killed right after its Nth step.
 
 A step is a command that may change the host, or a write to the API. They are counted from the
 first announced change on.

@@ -1,7 +1,6 @@
 """What every rig test asks of a run."""
 
 import re
-import subprocess
 
 
 def succeeded(result):
@@ -40,7 +39,6 @@ def lifecycle(rig, *stages, **data):
 
 def command(rig, *arguments, **options):
     """Run `pyinfra-kubevirt`, with its two outputs kept apart."""
-    process = rig.start("pyinfra-kubevirt", *arguments, stderr=subprocess.PIPE, **options)
-    stdout, stderr = process.communicate(timeout=120)
-    assert "Traceback" not in stderr, stderr
-    return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+    result = rig.complete("pyinfra-kubevirt", *arguments, **options)
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
