@@ -24,7 +24,7 @@ def reset(settings: Settings) -> None:
     restore_host.packages_removed(name="Packages that this library installed are gone")
     restore_host.binding_removed(name="The next boot leaves the cards to the host")
     restore_host.grub_restored(name="GRUB is as it was")
-    kept.deleted(name="Disks are kept, or deleted if that was asked")
+    kept.delete_if_confirmed(name="Disks are kept, or deleted if that was asked")
     restore_host.record_closed(name="Nothing else from this library is left")
 
 

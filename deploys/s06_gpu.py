@@ -13,7 +13,7 @@ def gpu(settings: Settings) -> None:
     offer.provided(name="The provider can offer the cards")
     offer.permitted(name="KubeVirt permits the cards")
     offer.advertised(name="The node offers the cards")
-    proof.home(name="The namespace for proof guests is set up")
+    proof.proof_namespace(name="The namespace for proof guests is set up")
     proof.proven(name="A disposable guest sees each card, and the host gets it back")
 
 

@@ -4,6 +4,7 @@ from pyinfra_kubevirt.checks.host import BINDING
 from pyinfra_kubevirt.operations.guests import (
     create,
     declared_state,
+    endpoints,
     grow_disks,
     services,
     system_disks,
@@ -31,6 +32,7 @@ def windows_vm(settings: Settings) -> None:
     create.resume(name="No guest is left off by an interrupted run")
     create.running(name="Guests run")
     verify.host(name="Cards stayed on their driver", checks=BINDING)
+    endpoints.in_summary(name="The guests' addresses are known")
 
 
 run_as_file(__name__, windows_vm)

@@ -1,7 +1,7 @@
 """Stage 14: rebuild a guest's disk. It runs only with `confirm_reimport` naming the guest."""
 
 from pyinfra_kubevirt.checks.host import BINDING
-from pyinfra_kubevirt.operations.guests import create, reimport, reimport_record
+from pyinfra_kubevirt.operations.guests import create, endpoints, reimport, reimport_record
 from pyinfra_kubevirt.operations.site import verify
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
@@ -15,6 +15,7 @@ def windows_vm_reimport(settings: Settings) -> None:
     reimport.reimport(name="Rebuild the disk")
     reimport_record.closed(name="Other clusters of the run are done too")
     verify.host(name="Cards stayed on their driver", checks=BINDING)
+    endpoints.in_summary(name="The guests' addresses are known")
 
 
 run_as_file(__name__, windows_vm_reimport)

@@ -4,6 +4,7 @@ Each request is JSON on standard input, a socket. It comes with three descriptor
 two outputs, and a socket that gets the command's process id and then its exit status.
 """
 
+import ctypes
 import gc
 import json
 import os
@@ -23,7 +24,15 @@ MODULES = (
 )
 LONGEST_REQUEST = 1 << 17
 # gevent replaces these with versions that need its event loop to run.
-_fork, _waitpid, _set_signal = os.fork, os.waitpid, signal.signal
+_plain_fork, _waitpid, _set_signal = os.fork, os.waitpid, signal.signal
+_PR_SET_PDEATHSIG = 1
+
+
+def _fork() -> int:
+    """Fork a child that dies with its parent."""
+    if (child := _plain_fork()) == 0:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    return child
 
 
 def next_command(requests: socket.socket) -> tuple[Any, list[int]]:

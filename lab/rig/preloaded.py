@@ -19,11 +19,14 @@ from pathlib import Path
 from lab.standin.processes import spawn
 
 PROGRAMS = ("pyinfra", "pyinfra-kubevirt", "python")
+_PYTHONPATH = os.environ.get("PYTHONPATH")
 _running: list["subprocess.Popen[bytes]"] = []
 
 
 def can_run(program: str) -> bool:
-    return program in PROGRAMS and not os.environ.get("LAB_COLD_START")
+    """A test that changes PYTHONPATH wants other code than what the servers have imported."""
+    is_same_code = os.environ.get("PYTHONPATH") == _PYTHONPATH
+    return program in PROGRAMS and is_same_code and not os.environ.get("LAB_COLD_START")
 
 
 def run(
@@ -43,12 +46,13 @@ def run(
         with theirs:
             files = stdout, stdout if merged else stderr, theirs
             socket.send_fds(next(_servers()), [request], [each.fileno() for each in files])
-        process_id = int(report.readline())
+        if not (process_id := report.readline()):
+            raise RuntimeError("the preloading server has died; LAB_COLD_START=1 shows the cause")
         try:
             status = int(report.readline())
         except BaseException:
             with suppress(ProcessLookupError):
-                os.kill(process_id, signal.SIGKILL)
+                os.kill(int(process_id), signal.SIGKILL)
             raise
         stdout.seek(0)
         stderr.seek(0)
@@ -68,5 +72,7 @@ def _start_server() -> socket.socket:
     # Nothing that is read at import may come from the developer's home or environment.
     env = {key: os.environ[key] for key in ("PATH", "PYTHONPATH", "LANG") if key in os.environ}
     with theirs:
-        _running.append(spawn(*server, stdin=theirs, env=env | {"HOME": "/nonexistent"}))
+        # pyinfra decides at import whether it writes to a terminal.
+        streams = {"stdin": theirs, "stdout": subprocess.DEVNULL}
+        _running.append(spawn(*server, **streams, env=env | {"HOME": "/nonexistent"}))
     return ours

@@ -44,8 +44,7 @@ def operator(session: Session) -> Steps:
     if not foreign_addons.is_theirs(
         session, foreign_addons.HOSTPATH_OPERATOR, *_resources(session)
     ):
-        is_absent = session.is_planned("cluster-absent")
-        certificate = None if is_absent else session.cluster.get(hostpath.CERTIFICATE)
+        certificate = session.objects.get(hostpath.CERTIFICATE)
         bundle = upstream(session, "hostpath-provisioner")
         version = session.settings.hostpath_provisioner_version
         yield from converge(session, hostpath.operator(bundle, version, certificate))

@@ -27,7 +27,7 @@ def claimable(session: Session, objects: list[Object]) -> list[Object]:
 
 def _taken(session: Session, objects: list[Object]) -> list[Object]:
     def is_taken(wanted: Object) -> bool:
-        live = session.cluster.get(Ref.of(wanted))
+        live = session.objects.get(Ref.of(wanted))
         if live is None or is_ours(live):
             return False
         if not was_applied_by_us(live):
@@ -35,8 +35,6 @@ def _taken(session: Session, objects: list[Object]) -> list[Object]:
         # If we do not label this object, only the server's managedFields can show it is ours.
         return is_ours(wanted) and not _serves_our_guest(session, wanted, live)
 
-    if session.is_planned("cluster-absent"):
-        return []
     verdicts = concurrently(is_taken, objects)
     return [each for each, taken in zip(objects, verdicts, strict=True) if taken]
 

@@ -17,10 +17,7 @@ from pyinfra_kubevirt.runtime import Session
 
 
 def compare(session: Session, objects: list[Object]) -> list[Difference]:
-    if session.is_planned("cluster-absent"):
-        lives: list[Object | None] = [None] * len(objects)
-    else:
-        lives = concurrently(session.cluster.get, map(Ref.of, objects))
+    lives = concurrently(session.objects.get, map(Ref.of, objects))
     owners = _Owners(session, objects)
     plans = [
         (_beside_stages(obj, live), live, owners.manager_for(live))

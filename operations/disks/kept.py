@@ -69,7 +69,7 @@ def attached(session: Session) -> Steps:
 
 
 @step
-def deleted(session: Session) -> Steps:
+def delete_if_confirmed(session: Session) -> Steps:
     """Delete the kept disks if `confirm_delete_disks` names the host. Log where the rest are."""
     disks = on_host(session)
     is_asked = session.host.name in session.settings.confirm_delete_disks

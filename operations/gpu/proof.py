@@ -52,7 +52,8 @@ def no_leftovers(session: Session) -> Steps:
 
 @step
 @cluster_wide
-def home(session: Session) -> Steps:
+def proof_namespace(session: Session) -> Steps:
+    """Make the proof guests' namespace, with what the provider needs in it."""
     by_ref = {
         Ref.of(obj): obj
         for view in views_of_all(session)

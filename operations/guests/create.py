@@ -147,9 +147,9 @@ def _as_they_have_booted(session: Session, held: Holdings) -> list[Guest]:
     Each such change gets a warning.
     """
     settings = session.settings
-    if session.is_planned("cluster-absent") or not held.guests:
-        return list(held.guests)
-    client, guests = session.cluster, []
+    if not held.guests:
+        return []
+    client, guests = session.objects, []
     claims = held.claims.values()
     for guest in held.guests:
         vm, state = held.machines.get(guest.name), efi_state_of(guest, claims)

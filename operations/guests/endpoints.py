@@ -1,14 +1,41 @@
 """Where people reach each guest. Nothing is dialled here."""
 
+from collections.abc import Iterable
+
 from pyinfra_kubevirt.guests.endpoint import Endpoint, address_of_node, outside_endpoint
 from pyinfra_kubevirt.guests.service import protocol, service_ref
 from pyinfra_kubevirt.guests.vm import instance_of, vm_ref
-from pyinfra_kubevirt.objects import Ref, dig
+from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.objects.labels import KUBEVIRT_API
 from pyinfra_kubevirt.operations.guests.placement import guests_here
-from pyinfra_kubevirt.runtime import Session
+from pyinfra_kubevirt.runtime import Session, check
 from pyinfra_kubevirt.settings.guests import Guest
 
 __all__ = ["Endpoint", "endpoint", "endpoints"]
+
+_LABEL = "Guest"
+
+
+@check
+def in_summary(session: Session) -> None:
+    """Put the guests' addresses in the run's summary. Within site, stage 08 does that."""
+    if session.in_site or session.previewing:
+        return
+    vms = session.cluster.list(KUBEVIRT_API, "VirtualMachine", session.settings.vm_namespace)
+    rows = session.report.facts.setdefault(session.host.name, [])
+    rows[:] = [row for row in rows if row[0] != _LABEL] + summary_rows(session, vms)
+
+
+def summary_rows(session: Session, vms: Iterable[Object]) -> list[tuple[str, str]]:
+    states = {
+        vm["metadata"]["name"]: dig(vm, "status", "printableStatus", default="new")
+        for vm in vms
+        if vm["metadata"]["namespace"] == session.settings.vm_namespace
+    }
+    return [
+        (_LABEL, f"{guest} ({states.get(guest, 'absent')}): {endpoint}")
+        for guest, endpoint in endpoints(session).items()
+    ]
 
 
 def endpoints(session: Session) -> dict[str, Endpoint]:

@@ -24,8 +24,6 @@ _SCHEDULABLE = "kubevirt.io/schedulable"
 
 def resume_guests(session: Session) -> Steps:
     """Start the guests that an interrupted run stopped."""
-    if session.is_planned("cluster-absent"):
-        return
     if owed := [vm for vm in _owed(session) if not _lives_elsewhere(session, vm)]:
         yield Change(f"start {', '.join(vm.name for vm in owed)}, left off by an interrupted run")
         for vm in owed:
@@ -78,7 +76,7 @@ def _kept_off(session: Session) -> list[Ref]:
 
 
 def _owed(session: Session) -> list[Ref]:
-    owed = filter(is_owed_a_start, session.cluster.list(KUBEVIRT_API, "VirtualMachine"))
+    owed = filter(is_owed_a_start, session.objects.list(KUBEVIRT_API, "VirtualMachine"))
     return [ref for ref in map(Ref.of, owed) if ref not in _kept_off(session)]
 
 

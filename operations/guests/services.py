@@ -39,11 +39,11 @@ def services(session: Session) -> Steps:
 
 def _services_left_behind(session: Session) -> Iterator[Finding]:
     """Warn of each Service that a guest still has for its earlier protocol, after `os` changed."""
-    if session.is_planned("cluster-absent") or not guests_here(session):
+    if not guests_here(session):
         return
     settings = session.settings
     wanted = {guest.name: service_ref(settings, guest) for guest in guests_here(session)}
-    for live in filter(is_ours, session.cluster.list("v1", "Service", settings.vm_namespace)):
+    for live in filter(is_ours, session.objects.list("v1", "Service", settings.vm_namespace)):
         ref, guest = Ref.of(live), dig(live, "spec", "selector", GUEST_LABEL)
         if wanted.get(guest, ref) != ref:
             yield Finding(

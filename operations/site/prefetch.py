@@ -23,6 +23,7 @@ from pyinfra_kubevirt.remote.downloads import is_at_hand
 from pyinfra_kubevirt.remote.fact_cache import Question
 from pyinfra_kubevirt.remote.survey import survey_objects
 from pyinfra_kubevirt.runtime import Session, check
+from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import current_operation
 
 Read = Callable[[], object]
 _ALSO_READ = (
@@ -44,7 +45,7 @@ def read_ahead(session: Session) -> None:
     reads: list[Read] = [
         partial(session.fact_cache.read_together, batch) for batch in _of_the_host(session)
     ]
-    if session.roster.read_cache.start((session.previewing, session.host.current_op_hash)):
+    if session.roster.read_cache.start((session.previewing, current_operation(session.host))):
         reads.insert(0, partial(_of_the_cluster, session))
     _all_at_once(reads)
 

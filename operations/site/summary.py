@@ -10,9 +10,8 @@ from pyinfra_kubevirt.gpu.providers.availability import (
     places,
 )
 from pyinfra_kubevirt.gpu.providers.choice import functions_with
-from pyinfra_kubevirt.objects import dig
 from pyinfra_kubevirt.objects.cluster import ClusterState
-from pyinfra_kubevirt.operations.guests.endpoints import endpoints
+from pyinfra_kubevirt.operations.guests.endpoints import summary_rows
 from pyinfra_kubevirt.runtime import Session
 
 
@@ -25,14 +24,7 @@ def cards_and_guests(session: Session, cluster: ClusterState) -> list[tuple[str,
         for card in card_availability(here, offer)
         for row in _card_rows(here, offer, card)
     ]
-    states = {
-        vm["metadata"]["name"]: dig(vm, "status", "printableStatus", default="new")
-        for vm in cluster.vms
-        if vm["metadata"]["namespace"] == session.settings.vm_namespace
-    }
-    for guest, endpoint in endpoints(session).items():
-        rows.append(("Guest", f"{guest} ({states.get(guest, 'absent')}): {endpoint}"))
-    return rows
+    return rows + summary_rows(session, cluster.vms)
 
 
 def _card_rows(view: View, offer: Offer, card: CardAvailability) -> Iterator[tuple[str, str]]:

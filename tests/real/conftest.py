@@ -5,10 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from lab.guest.tools import LabError
+from lab.guest.tools import LabError, install_for_the_guest
 from lab.real.inventory import write_inventory
 from lab.real.machine import RealGuest
 from tests.real.target import Target
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _tools():
+    install_for_the_guest()
 
 
 @pytest.fixture(scope="session")

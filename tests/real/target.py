@@ -35,6 +35,8 @@ class Target:
         if len(hosts) != 1:
             pytest.exit(f"{inventory} has {len(hosts)} hosts, and these tests need exactly one.", 2)
         self.inventory, self.name, self.data = inventory, hosts[0]["name"], hosts[0]["data"]
+        if any(value for key, value in self.data.items() if key.startswith("windows_vm_image_")):
+            pytest.exit(f"these tests would restart the windows_vm_* guest of {inventory}.", 2)
         self.namespace = self.data.get("vm_namespace", "vms")
         self._expose_ports = expose_ports
         self._known_vms = folder / "known_hosts"

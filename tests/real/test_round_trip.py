@@ -42,7 +42,8 @@ def read_sizes(target):
 
 def assert_site_has_nothing_to_do(target):
     rerun = target.pyinfra("site")
-    assert "warning [" not in succeeded(rerun)
+    # A healthy host can have warnings of its own, such as an address from DHCP.
+    assert not re.search(r"warning \[[a-z-]+\] .*" + VM_NAME, succeeded(rerun))
     assert rerun.changes == []
 
 

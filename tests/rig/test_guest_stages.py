@@ -131,6 +131,7 @@ def test_changes_that_only_a_first_boot_reads_are_named_and_ask_for_no_restart(r
     assert "warning [first-boot-only] the sysprep of guest windows has changed" in output
     assert "restart-required" not in output and "hunter" not in output
     assert machine(rig)["spec"] == before
+    assert re.search(r"Guest +windows \(Running\): RDP ", output.partition("Summary")[2])
 
 
 def test_a_guest_that_fits_the_host_but_not_beside_its_pods_imports_nothing(rig):

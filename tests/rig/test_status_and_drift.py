@@ -38,7 +38,10 @@ def summary(output):
     return output.partition("Summary")[2]
 
 
-def test_init_makes_one_cluster_of_several_hosts_with_ranges_that_are_free_on_all(rig, tmp_path):
+def test_init_makes_one_cluster_of_several_hosts_with_ranges_that_are_free_on_all(
+    rig, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("LAB_COLD_START", "1")
     left = rig.hosts[1]
     network = left.path("/run/rig/network").read_text()
     left.write("/run/rig/network", f"{network}route add 10.0.0.0/8 dev eno1\n")
@@ -130,6 +133,13 @@ def test_status_shows_the_nodes_the_cards_and_the_guest(rig):
     assert guest["connect"] == [{"protocol": "RDP", "address": address, "port": port}]
     text = command(rig, "status", rig.inventory()).stdout
     assert re.search(rf"vms/windows +Running +left +windows-disk \(\d.* RDP {address}:{port}", text)
+
+
+@pytest.mark.parametrize("words", [["status"], ["drift"], ["doctor"], ["guest", "images"]])
+def test_a_command_makes_its_own_imports_in_an_order_that_works(rig, monkeypatch, words):
+    monkeypatch.setenv("LAB_COLD_START", "1")
+    result = command(rig, *words, rig.inventory())
+    assert result.returncode == 0 and "MonkeyPatch" not in result.stderr, result
 
 
 def test_limit_chooses_hosts_and_refuses_a_name_that_matches_none(rig):

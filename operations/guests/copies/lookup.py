@@ -10,6 +10,7 @@ from pyinfra_kubevirt.objects.labels import CDI_API, KUBEVIRT_API, is_ours
 from pyinfra_kubevirt.operations.guests.named import require_machine
 from pyinfra_kubevirt.operations.guests.placement import guests_here
 from pyinfra_kubevirt.runtime import Session
+from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import current_operation
 from pyinfra_kubevirt.settings.guests import Guest
 
 _KINDS = {
@@ -58,7 +59,7 @@ def acts_on(session: Session, *names: str) -> bool:
     if len(roster.hosts) == 1:
         return True
     with roster.placing:
-        turn = roster.turn(f"{session.host.current_op_hash} {names}")
+        turn = roster.turn(f"{current_operation(session.host)} {names}")
         turn.doer = turn.doer or _home(session, names).host
     return turn.doer is session.host
 

@@ -2,7 +2,7 @@
 
 # First, for gevent.
 from pyinfra_kubevirt.cli.inventory import load, settings_of
-from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import mark_failed
+from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import mark_failed, on_each_host
 
 # isort: split
 import json
@@ -68,7 +68,7 @@ def _preview_site(state: State) -> RunReport:
             report.add_finding(host.name, *refusal.findings)
 
     try:
-        state.pool.map(connect, hosts)
+        on_each_host(state, connect, hosts)
         preview(state, site)
     except DeployError as error:
         raise click.UsageError(str(error)) from None

@@ -2,6 +2,7 @@
 
 # First, for gevent.
 from pyinfra_kubevirt.cli.inventory import load
+from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import failed_hosts
 
 # isort: split
 from collections.abc import Callable, Sequence
@@ -36,7 +37,7 @@ class Run:
 
         with logged_in(self.state, hosts):
             execute(self.state, without_result, is_dry=self.is_dry)
-        if self.state.failed_hosts:
+        if failed_hosts(self.state):
             raise SystemExit(1)
         return bool(RunReport.of(self.state).changes)
 

@@ -2,6 +2,7 @@
 
 # First, for gevent.
 from pyinfra_kubevirt.cli.inventory import settings_of
+from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import on_each_host
 
 # isort: split
 from collections.abc import Iterator, Sequence
@@ -78,7 +79,7 @@ def logged_in(state: State, hosts: Sequence[Host]) -> Iterator[None]:
 
     try:
         state.limit_hosts = list(hosts)
-        state.pool.map(connect, hosts)
+        on_each_host(state, connect, hosts)
         if len(unreached) == len(hosts):
             raise unreached[0]
         for refusal in unreached:

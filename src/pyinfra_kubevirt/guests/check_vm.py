@@ -19,6 +19,7 @@ from pyinfra_kubevirt.objects.cluster import (
     full_name,
     is_live,
 )
+from pyinfra_kubevirt.objects.run_state import is_halted, requested_actions
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.guest_values import GIB, iana_zone, size_shown
 
@@ -64,9 +65,7 @@ def runs_old_definition(vm: Object, vmi: Object | None) -> bool:
     """
     if vmi is None or not is_live(vmi) or dig(vmi, "metadata", "deletionTimestamp"):
         return False
-    is_about_to_stop = dig(vm, "status", "stateChangeRequests") or (
-        vm["spec"].get("runStrategy") == "Halted" or vm["spec"].get("running") is False
-    )
+    is_about_to_stop = requested_actions(vm) or is_halted(vm)
     return is_true(vm, "RestartRequired") and not is_about_to_stop
 
 

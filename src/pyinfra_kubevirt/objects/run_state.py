@@ -5,10 +5,15 @@ from pyinfra_kubevirt.objects import Object, dig
 _CRASH_LOOP = "CrashLoopBackOff"
 
 
+def is_halted(vm: Object) -> bool:
+    """Return whether the VM's own definition says that it is off."""
+    return dig(vm, "spec", "runStrategy") == "Halted" or dig(vm, "spec", "running") is False
+
+
 def is_stopped(vm: Object, vmi: Object | None) -> bool:
     """Return whether the guest is off or shutting down because someone asked for that."""
     actions = requested_actions(vm)
-    if vm["spec"].get("runStrategy") == "Halted" or vm["spec"].get("running") is False:
+    if is_halted(vm):
         return True
     if "Start" in actions or vm["spec"].get("runStrategy") == "Always" or vm["spec"].get("running"):
         return False
@@ -40,10 +45,9 @@ def requested_actions(vm: Object | None) -> list[str]:
 def is_meant_to_be_off(vm: Object, *, has_instance: bool) -> bool:
     """Whether KubeVirt will stop this VM, or leave it off, until someone starts it."""
     strategy = dig(vm, "spec", "runStrategy")
-    if strategy == "Halted" or dig(vm, "spec", "running") is False:
+    if is_halted(vm):
         return True
-    requests = dig(vm, "status", "stateChangeRequests", default=[])
-    actions = {each.get("action") for each in requests}
+    actions = requested_actions(vm)
     if "Start" in actions or strategy in ("Always", None):
         return False
     if has_instance:

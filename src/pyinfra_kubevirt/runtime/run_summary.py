@@ -7,6 +7,7 @@ import pyinfra
 from pyinfra import logger
 from pyinfra.api.state import State, StateStage
 
+from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import failed_hosts
 from pyinfra_kubevirt.runtime.pyinfra_internals.preview import is_dry
 from pyinfra_kubevirt.runtime.run_report import RunReport
 from pyinfra_kubevirt.stage_commands import runnable
@@ -20,13 +21,13 @@ def log_summary(state: State) -> None:
         report.was_cut_short = pyinfra.is_cli and state.current_stage != StateStage.Disconnect
         # A host that was refused in the preview does nothing in the run.
         for finding, names in RunReport.of_preview(state).findings.items():
-            for host in state.failed_hosts if finding.is_error else ():
+            for host in failed_hosts(state) if finding.is_error else ():
                 if host.name in names:
                     report.add_finding(host.name, finding)
     hosts = [host.name for host in state.inventory if state.is_host_in_limit(host)]
     failed = [
         host.name if host in state.activated_hosts else f"{host.name} (did not connect)"
-        for host in state.failed_hosts
+        for host in failed_hosts(state)
     ]
     logger.info(run_summary(report, hosts, failed, is_preview=is_preview))
 

@@ -26,7 +26,11 @@ from pyinfra_kubevirt.remote.fact_cache import FactCache, Question
 from pyinfra_kubevirt.remote.lock import lock_on_controller
 from pyinfra_kubevirt.remote.shell import Shell
 from pyinfra_kubevirt.runtime.progress import Progress
-from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import has_failed, mark_failed
+from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import (
+    current_operation,
+    has_failed,
+    mark_failed,
+)
 from pyinfra_kubevirt.runtime.pyinfra_internals.preview import is_followed_by_run
 from pyinfra_kubevirt.runtime.roster import Roster, role_of
 from pyinfra_kubevirt.runtime.run_report import ReportedChange, RunReport
@@ -114,7 +118,7 @@ class Session:
 
     @property
     def acts_for_others(self) -> bool:
-        turn = self.roster.turns.get((not self.previewing, self.host.current_op_hash or ""))
+        turn = self.roster.turns.get((not self.previewing, current_operation(self.host)))
         return turn is not None and turn.doer is self.host and len(self.roster.hosts) > 1
 
     @property
@@ -149,7 +153,7 @@ class Session:
 
     @property
     def operation_names(self) -> set[str]:
-        return self.host.state.get_op_meta(self.host.current_op_hash or "").names
+        return self.host.state.get_op_meta(current_operation(self.host)).names
 
     @property
     def operation_name(self) -> str:

@@ -18,7 +18,7 @@ from pyinfra.context import ctx_host
 
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.kube.client import concurrently
-from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import mark_failed
+from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import current_operation, mark_failed
 from pyinfra_kubevirt.runtime.pyinfra_internals.interrupt import (
     Interrupted,
     interruption,
@@ -155,7 +155,7 @@ def _is_ours_to_do(session: Session, *, stands_in: bool) -> bool:
 
     If another host does the operation, wait for that host and take over its outcome.
     """
-    roster, operation = session.roster, session.host.current_op_hash or ""
+    roster, operation = session.roster, current_operation(session.host)
     turn = roster.turn(operation)
     if session.is_worker:
         turn.wait_for(roster.control_plane, operation)
@@ -175,7 +175,7 @@ def _is_ours_to_do(session: Session, *, stands_in: bool) -> bool:
 
 
 def _for_all(session: Session, commands: Iterator[PyinfraCommand]) -> Iterator[PyinfraCommand]:
-    turn = session.roster.turn(session.host.current_op_hash or "")
+    turn = session.roster.turn(current_operation(session.host))
     turn.doer, turn.has_failed = session.host, False
     planned_before = session.planned
     try:

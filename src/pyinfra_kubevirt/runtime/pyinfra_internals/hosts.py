@@ -1,6 +1,6 @@
 """Which hosts of a run are still going, and the order in which pyinfra visits them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,10 @@ def has_failed(host: Host) -> bool:
     return host in host.state.failed_hosts
 
 
+def failed_hosts(state: State) -> set[Host]:
+    return state.failed_hosts
+
+
 def mark_failed(host: Host) -> None:
     """Make the run exit 1. `State.fail_hosts` would also prompt, even under --dry."""
     host.state.failed_hosts.add(host)
@@ -26,6 +30,16 @@ def mark_failed(host: Host) -> None:
 
 def visit_control_plane_first(state: State) -> None:
     state.active_hosts = _ControlPlaneFirst(state.active_hosts)
+
+
+def on_each_host(state: State, work: Callable[[Host], None], hosts: Iterable[Host]) -> None:
+    """Work on as many hosts at once as `--parallel` allows, and wait for all of them."""
+    state.pool.map(work, hosts)
+
+
+def current_operation(host: Host) -> str:
+    """Return an id of the operation that the host is in. It is the same on every host."""
+    return host.current_op_hash or ""
 
 
 def will_reach(host: Host, operation: str) -> bool:
