@@ -6,9 +6,6 @@ A guest that we stop is annotated first. If the run dies, the next one starts it
 import time
 from dataclasses import dataclass, replace
 
-import gevent
-from gevent.event import Event
-
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.gpu.holders import holders_in_the_way
 from pyinfra_kubevirt.guests.check_name_conflicts import foreign_machine
@@ -18,8 +15,8 @@ from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_until
 from pyinfra_kubevirt.objects import Object, Ref, condition, dig, is_true
-from pyinfra_kubevirt.objects.cluster import CREATED_BY, devices_asked, is_live
-from pyinfra_kubevirt.objects.labels import KUBEVIRT_API, is_ours
+from pyinfra_kubevirt.objects.cluster import devices_asked, is_live
+from pyinfra_kubevirt.objects.labels import is_ours
 from pyinfra_kubevirt.objects.readiness import failed_starts
 from pyinfra_kubevirt.objects.run_state import (
     is_left_behind,
@@ -37,6 +34,11 @@ from pyinfra_kubevirt.objects.status import (
     stuck,
 )
 from pyinfra_kubevirt.operations.gpu.slow_start import has_lost_container_disk, naming_slow_start
+from pyinfra_kubevirt.operations.guests.shutdown_watch import (
+    grace_seconds,
+    launchers,
+    watching_shutdown,
+)
 from pyinfra_kubevirt.remote.connect import Cluster
 from pyinfra_kubevirt.remote.survey import survey_guests
 
@@ -83,16 +85,10 @@ def stop(cluster: Cluster, vm: Ref) -> Shutdown:
     vmi = client.get(instance_of(vm))
     if vmi is None:
         return Shutdown(0)
-    phases = [dig(vmi, "status", "phase")]
-    is_watched = Event()
-    watcher = gevent.spawn(_record_phases, client, vmi, phases, is_watched)
-    try:
-        is_watched.wait(5)
+    with watching_shutdown(client, vmi) as watch:
         _request(client, vm, "stop")
         _wait_released(cluster, vmi)
-    finally:
-        watcher.kill()
-    findings = _unless_clean(client, vmi, phases) if phases[0] == "Running" else ()
+        findings = watch.unless_clean()
     return Shutdown(time.monotonic() - started, findings)
 
 
@@ -240,59 +236,19 @@ def _request(client: Client, vm: Ref, action: str) -> None:
                 return
 
 
-def _record_phases(client: Client, vmi: Object, phases: list[str], is_watched: Event) -> None:
-    """Watch an instance, and append each of its phases to `phases`.
-
-    KubeVirt removes the instance right after its last phase, so polling would miss that phase.
-    """
-    ref = Ref.of(vmi)
-    while True:
-        for _, seen in client.watch(
-            KUBEVIRT_API, ref.kind, ref.namespace, fields=f"metadata.name={ref.name}"
-        ):
-            if seen["metadata"]["uid"] == vmi["metadata"]["uid"]:
-                phases.append(dig(seen, "status", "phase"))
-            is_watched.set()
-        gevent.sleep(0.5)
-
-
 def _wait_released(cluster: Cluster, vmi: Object) -> None:
     client, ref, uid = cluster.client, Ref.of(vmi), vmi["metadata"]["uid"]
-
-    def launchers() -> list[Object]:
-        return list(filter(is_live, client.list("v1", "Pod", ref.namespace, f"{CREATED_BY}={uid}")))
 
     def probe() -> Status:
         if dig(client.get(ref), "metadata", "uid") == uid:
             return progressing("the guest is shutting down")
-        return progressing("its launcher is still there") if launchers() else ready()
+        return progressing("its launcher is still there") if launchers(client, vmi) else ready()
 
     wait_until(
         client,
         probe,
         what=f"guest {ref.name} to stop",
-        timeout=_grace(vmi) + cluster.timeout,
-        wake_on=[ref, *map(Ref.of, launchers())],
+        timeout=grace_seconds(vmi) + cluster.timeout,
+        wake_on=[ref, *map(Ref.of, launchers(client, vmi))],
         code="guest-not-stopped",
     )
-
-
-def _grace(vmi: Object) -> int:
-    return int(dig(vmi, "spec", "terminationGracePeriodSeconds", default=30))
-
-
-def _unless_clean(client: Client, vmi: Object, phases: list[str]) -> tuple[Finding, ...]:
-    ref, fields = Ref.of(vmi), f"involvedObject.uid={vmi['metadata']['uid']},reason=Stopped"
-    events = [each.get("type") for each in client.list("v1", "Event", ref.namespace, fields=fields)]
-    if "Failed" in phases or "Warning" in events:
-        return (
-            Finding(
-                "shutdown-forced",
-                f"guest {ref.name} did not shut down: it was cut off, with {_grace(vmi)} s allowed",
-                "Install the guest agent, and have the power button shut the guest down.",
-            ),
-        )
-    if "Succeeded" in phases or "Normal" in events:
-        return ()
-    problem = f"guest {ref.name} is off, but neither its phase nor an event shows how it ended"
-    return (Finding("shutdown-unconfirmed", problem, "Look at the guest's own log."),)

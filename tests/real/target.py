@@ -133,6 +133,10 @@ class Target:
         assert result.returncode == 0, f"`{script}` failed in the VM:\n{result.stderr}"
         return result.stdout
 
+    def turn_off_cloud_init(self):
+        """It has done its work, and would take half of each later boot without KVM."""
+        self.in_vm("touch /etc/cloud/cloud-init.disabled")
+
     def wait_for(self, what, found):
         deadline = time.monotonic() + int(self.data.get("wait_timeout", 900))
         while not (result := found()):

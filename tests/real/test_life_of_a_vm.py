@@ -92,6 +92,7 @@ def cards(target, installed):
 
 @pytest.fixture(scope="module")
 def marks(target, installed):
+    target.turn_off_cloud_init()
     target.in_vm(LEAVE_MARKS)
     read = target.in_vm(READ_MARKS).split()
     assert read[:3] == ["in-a-file", "in-efi", "in-tpm"]

@@ -56,6 +56,7 @@ def identity(target, tmp_path_factory):
         "backup_repository": REPOSITORY,
         "backup_password": "real-lab",
     }
+    target.turn_off_cloud_init()
     target.act("stop")
     target.guest["disks"] = further_disks()
     succeeded(target.pyinfra("site"))

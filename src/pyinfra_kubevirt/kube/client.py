@@ -7,8 +7,8 @@ import builtins
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -207,6 +207,11 @@ class Client:
         log = self._retrying(lambda: self._send("GET", path, query=query).data, via_kubelet=True)
         return log.decode(errors="replace")
 
+    def follow_log(self, pod: Ref, container: str, tail: int) -> Generator[bytes, None, None]:
+        """Connect at once, and give a log's last lines and then each new one, until a break."""
+        query = {"container": container, "tailLines": str(tail), "follow": "true"}
+        return _lines(self._send("GET", f"{self._path_of(pod)}/log", query=query, stream=300))
+
     def exec(self, namespace: str, pod: str, container: str, command: builtins.list[str]) -> str:
         """Run a command in a pod and return its output.
 
@@ -258,19 +263,11 @@ class Client:
             response = self._send("GET", path, query={"watch": "true", **query}, stream=seconds)
         except ApiError:
             return
-        try:
-            pending = b""
-            for chunk in response.stream(None):
-                *lines, pending = (pending + chunk).split(b"\n")
-                for event in map(json.loads, lines):
-                    if event["type"] == "ERROR":
-                        return
-                    yield event["type"], event["object"]
-        except (*_BROKEN, ValueError, LookupError, TypeError):
-            return
-        finally:
-            response.close()
-            response.release_conn()
+        with closing(_lines(response)) as lines, suppress(ValueError, LookupError, TypeError):
+            for event in map(json.loads, lines):
+                if event["type"] == "ERROR":
+                    return
+                yield event["type"], event["object"]
 
     def request(
         self,
@@ -414,6 +411,20 @@ class Client:
                     each["kind"]: each for each in listed or [] if "/" not in each["name"]
                 }
         return self._resources[api_version].get(kind)
+
+
+def _lines(response: urllib3.BaseHTTPResponse) -> Generator[bytes, None, None]:
+    """Yield each whole line as it arrives. Ends quietly on a break."""
+    try:
+        pending = b""
+        for chunk in response.stream(None):
+            *lines, pending = (pending + chunk).split(b"\n")
+            yield from lines
+    except _BROKEN:
+        return
+    finally:
+        response.close()
+        response.release_conn()
 
 
 def _as_yaml(obj: Object) -> bytes:
