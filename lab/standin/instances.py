@@ -1,6 +1,7 @@
 """The life of a VirtualMachineInstance: launcher pod, guest, shutdown."""
 
 import base64
+import json
 import time
 from pathlib import Path
 
@@ -33,6 +34,10 @@ STATE_LABEL = "persistent-state-for"
 SHUTDOWN_SECONDS = 0.3
 NOT_READY = condition("Ready", False, "GuestNotRunning", "Guest VM is not reported as running")
 SYNC_FAILED = "SyncFailed"
+POWERED_OFF = (
+    'DomainLifecycle event Domain event="shutdown" detail="unknown" '
+    "with event id 6 reason 1 received"
+)
 OVERDUE = (
     "unknown error encountered sending command SyncVMI: "
     "rpc error: code = DeadlineExceeded desc = context deadline exceeded"
@@ -50,6 +55,7 @@ class Instances:
         self._guests: dict[str, Guest] = {}
         self._starts: dict[str, float] = {}
         self._shutdowns: dict[str, float] = {}
+        self._undefined: set[str] = set()
 
     def reconcile(self, vmi: Object) -> None:
         cluster = self.cluster
@@ -211,6 +217,7 @@ class Instances:
     def _await_qemu(self, vmi: Object) -> None:
         began = self._starts.setdefault(uid_of(vmi), time.monotonic())
         if (left := began + self.cluster.faults.guest_start_overruns - time.monotonic()) > 0:
+            self._undefined.add(uid_of(vmi))
             self.cluster.again(left)
             raise NotYet(SYNC_FAILED, OVERDUE)
 
@@ -274,6 +281,10 @@ class Instances:
     def _finish(self, vmi: Object, clean: bool) -> None:
         self._power_off(vmi)
         if clean:
+            self._log_shutdown(vmi)
+        # libvirt forgets an undefined domain as it stops, so virt-handler never sees why it did.
+        clean = clean and uid_of(vmi) not in self._undefined
+        if clean:
             self.cluster.event(
                 vmi, "Normal", "Stopped", "The VirtualMachineInstance was shut down."
             )
@@ -282,6 +293,13 @@ class Instances:
         self.cluster.event(vmi, "Normal", "Deleted", "Signaled Deletion")
         status = {"phase": "Succeeded" if clean else "Failed", "conditions": [NOT_READY]}
         self.cluster.set_status(vmi, vmi.get("status", {}) | status)
+
+    def _log_shutdown(self, vmi: Object) -> None:
+        for pod in self.cluster.all("Pod"):
+            if labels_of(pod).get(launcher.CREATED_BY) == uid_of(vmi):
+                machine = self.machines[pod["spec"]["nodeName"]]
+                with machine.path(f"/var/log/{uid_of(pod)}.log").open("a") as log:
+                    print(json.dumps({"component": "virt-launcher", "msg": POWERED_OFF}), file=log)
 
     def _power_off(self, vmi: Object) -> None:
         if guest := self._guests.pop(uid_of(vmi), None):

@@ -58,8 +58,8 @@ def _findings(client: Client, instance: Ref, uids: set[str]) -> list[Finding]:
         f"guest {instance.name} took longer to start than the 20 s that KubeVirt allows\n"
         "KubeVirt up to v1.9.0 then cleans up after the guest while it is still starting. The "
         "guest usually runs, but hotplug fails until its next start, and a guest with a container "
-        "disk, such as the drivers CD, may never become ready. KubeVirt also takes its next shutdown "
-        "for a crash, so it starts the guest again if that is shut down from within."
+        "disk, such as the drivers CD, may never become ready. KubeVirt also takes its next "
+        "shutdown for a crash, so a guest that is shut down from within starts again."
     )
     remedy = (
         "A guest with a card has all its memory pinned before it runs, so give it less memory or "
