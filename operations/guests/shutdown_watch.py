@@ -8,6 +8,7 @@ as a crash. Only the launcher's log tells the two apart.
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 import gevent
 from gevent.event import Event
@@ -82,14 +83,11 @@ class ShutdownWatch:
 @contextmanager
 def watching_shutdown(client: Client, vmi: Object) -> Iterator[ShutdownWatch]:
     watch = ShutdownWatch(client, vmi)
-    pods = list(map(Ref.of, launchers(client, vmi)))
-    connected = [Event() for _ in range(1 + len(pods))]
-    watchers = [gevent.spawn(watch.record_phases, connected[0])]
-    watchers += [
-        gevent.spawn(watch.read_log, *each) for each in zip(pods, connected[1:], strict=True)
-    ]
+    readers = [partial(watch.read_log, Ref.of(pod)) for pod in launchers(client, vmi)]
+    connected = {follow: Event() for follow in (watch.record_phases, *readers)}
+    watchers = [gevent.spawn(follow, event) for follow, event in connected.items()]
     try:
-        gevent.wait(connected, timeout=_CONNECT_SECONDS)
+        gevent.wait(list(connected.values()), timeout=_CONNECT_SECONDS)
         yield watch
     finally:
         gevent.killall(watchers)

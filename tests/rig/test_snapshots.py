@@ -83,6 +83,16 @@ def test_a_guest_whose_power_was_cut_is_not_copied(rig):
     assert not rig.hosts[0].path(f"{STORE}/snapshots/vms/cad/one").exists()
 
 
+def test_after_a_slow_start_a_clean_shutdown_is_not_taken_for_a_crash(rig):
+    rig.faults.set(guest_start_overruns=1)
+    assert "guest-start-slow" in guest(rig, "restart", "cad")
+    rig.faults.clear()
+    slow = instance_uid(rig)
+    assert "shutdown-" not in guest(rig, "restart", "cad")
+    events = [e for e in rig.api.list("Event", "vms") if e["involvedObject"].get("uid") == slow]
+    assert "The VirtualMachineInstance crashed." in [each["message"] for each in events]
+
+
 def test_a_snapshot_stops_the_guest_for_its_copy_and_leaves_it_running(rig):
     earlier, seen["one"] = instance_uid(rig), content(rig)
     guest(rig, "snapshot", "cad", "--as", "one", **CONSENT)
