@@ -6,7 +6,7 @@ READY := .venv/.synced
 # Tests start the real pyinfra command hundreds of times, and it is slow to compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup rig-tools lint test test-faults test-guests test-lab test-lab-full test-lab-join test-real demo demo-real demo-quick bench docs
+.PHONY: setup rig-tools lint test test-faults test-guests test-lab test-lab-full test-lab-join test-real test-real-copies demo demo-real demo-quick bench docs
 
 setup: $(READY)
 
@@ -46,6 +46,9 @@ test-lab-join: setup
 
 test-real: setup
 	$(BIN)/pytest -m real -x -s -v --durations=0 tests/real $(ARGS)
+
+test-real-copies: setup
+	$(BIN)/pytest -m real_copies -x -s -v --durations=0 tests/real $(ARGS)
 
 demo-real: setup
 	$(BIN)/python -m lab.real demo

@@ -16,7 +16,7 @@ from tests.guests import marks
 from tests.guests.marks import everywhere
 from tests.rig.expect import succeeded
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.real_copies
 
 PHOTOS = "/var/tmp/pyinfra-kubevirt-real-lab-photos.qcow2"
 REPOSITORY = "/var/tmp/pyinfra-kubevirt-real-lab-backups"
@@ -50,6 +50,8 @@ def assert_site_has_nothing_to_do(target):
 @pytest.fixture(scope="module")
 def identity(target, tmp_path_factory):
     """Start the VM with two further disks, and give the identity that it reads from inside."""
+    target.send_image()
+    succeeded(target.pyinfra("site"))
     target.send_image(marks.photos_image(tmp_path_factory.mktemp("photos")), PHOTOS)
     target.settings |= {
         "allow_guest_shutdown": "true",
