@@ -51,8 +51,11 @@ class KubeletApi:
             request.send_header("Connection", "close")
             request.end_headers()
             request.wfile.write(b"".join(lines))
-            while request.query.get("follow") == ["true"] and uid_of(pod) in self.kubelet.pods:
+            follows = request.query.get("follow") == ["true"]
+            while follows:
                 time.sleep(0.1)
+                # Asked before the read, so that a container's last lines are sent too.
+                follows = uid_of(pod) in self.kubelet.pods
                 if data := log.read():
                     request.wfile.write(data)
         return None
