@@ -6,7 +6,7 @@ as a crash. Only the launcher's log tells the two apart.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
@@ -83,8 +83,9 @@ class ShutdownWatch:
 @contextmanager
 def watching_shutdown(client: Client, vmi: Object) -> Iterator[ShutdownWatch]:
     watch = ShutdownWatch(client, vmi)
-    readers = [partial(watch.read_log, Ref.of(pod)) for pod in launchers(client, vmi)]
-    connected = {follow: Event() for follow in (watch.record_phases, *readers)}
+    followers: list[Callable[[Event], None]] = [watch.record_phases]
+    followers += [partial(watch.read_log, Ref.of(pod)) for pod in launchers(client, vmi)]
+    connected = {follow: Event() for follow in followers}
     watchers = [gevent.spawn(follow, event) for follow, event in connected.items()]
     try:
         gevent.wait(list(connected.values()), timeout=_CONNECT_SECONDS)

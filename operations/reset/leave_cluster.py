@@ -26,6 +26,13 @@ from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
 from pyinfra_kubevirt.templates import render
 
 _DELETE_SECONDS = 300
+# kubeadm gives up on a pod that is slow to stop. An etcd that lived on would keep its ports from
+# the next install. This prints the containers that still run afterwards.
+_KILL_CONTAINERS = """
+running() { ctr --namespace k8s.io tasks list --quiet 2>/dev/null || true; }
+for task in $(running); do ctr --namespace k8s.io tasks delete --force "$task" >&2 || true; done
+running
+"""
 
 
 @check
@@ -289,6 +296,8 @@ def _kubeadm_reset(session: Session) -> None:
     # `kubeadm reset` only warns of what it could not remove, so check.
     if left := node_state(session).cluster.present:
         raise session.shell.failure("`kubeadm reset`", f"it left {', '.join(sorted(left))}")
+    if running := session.shell.run(_KILL_CONTAINERS, doing="ending leftover pods").split():
+        raise session.shell.failure("`kubeadm reset`", f"it left {', '.join(running)} running")
     cleanup = render("network-cleanup.sh", pod_cidr=session.settings.pod_cidr)
     session.shell.run(cleanup.text, doing="removing the pod network")
 

@@ -119,6 +119,7 @@ class Target:
             *("ssh", "-F/dev/null", "-i", self._vm_key, "-p", str(port), "-oBatchMode=yes"),
             *("-oIdentitiesOnly=yes", "-oConnectTimeout=60", "-oKexAlgorithms=curve25519-sha256"),
             *("-oStrictHostKeyChecking=no", f"-oUserKnownHostsFile={self._known_vms}"),
+            "-oServerAliveInterval=60",
             f"{VM_USER}@{address}",
             f"sudo sh -ec {shlex.quote(script)}",
         ]

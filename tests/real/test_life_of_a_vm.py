@@ -33,6 +33,10 @@ cat /sys/class/dmi/id/product_uuid /sys/class/dmi/id/product_serial /sys/class/n
 LIST_FUNCTIONS = (
     f"cd {PCI}; for f in *; do echo $f $(cat $f/vendor $f/device; head -6 $f/resource); done"
 )
+# kubeadm does not stop this one, like a pod that it has given up on.
+START_A_STRAY_CONTAINER = (
+    "ctr -n k8s.io run -d $(ctr -n k8s.io images ls -q | grep -m1 /pause:) stray-$$"
+)
 
 
 def functions(listing):
@@ -201,7 +205,9 @@ def test_after_a_host_reboot_the_vm_is_back_whole_with_no_run(target, cards, mar
 def test_after_a_reset_and_a_new_install_the_vm_is_back_whole(target, cards, marks):
     if target.data.get("confirm_reset") not in (target.name, [target.name]):
         pytest.skip("the inventory's confirm_reset does not name the host")
+    target.sudo(START_A_STRAY_CONTAINER)
     assert "shutdown-" not in succeeded(target.pyinfra("reset"))
+    assert target.try_sudo("pgrep -a containerd-shim").stdout == ""
     assert target.try_sudo("which kubelet").stdout == ""
     assert VM_NAME in target.sudo(f"cat {paths.KEPT_DISKS}")
 

@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 
 import pytest
 
@@ -19,7 +20,8 @@ from tests.rig.expect import succeeded
 pytestmark = pytest.mark.real_copies
 
 PHOTOS = "/var/tmp/pyinfra-kubevirt-real-lab-photos.qcow2"
-REPOSITORY = "/var/tmp/pyinfra-kubevirt-real-lab-backups"
+# An earlier run's backups are of another VM with the same name.
+REPOSITORY = f"/var/tmp/pyinfra-kubevirt-real-lab-backups-{int(time.time())}"
 NEW_NAME = f"{VM_NAME}-renamed"
 GROWN_MIB = {"system": 768, "photos": 48, "scratch": 32}
 

@@ -99,7 +99,7 @@ def _send_changed_volumes(
 def _routed(address: str, port: int | None) -> Iterator[None]:
     if not port:
         _shell(f"ip route replace {address}/32 dev {LINK}")
-        yield  # The network plugin replaces the route if it gives the address to another pod.
+        yield  # The route stays: addresses are given in turn, so 250 pods pass before a reuse.
         return
     send = f"-p tcp --dport {port} -m addrtype --dst-type LOCAL -j DNAT --to {address}"
     rules = [
