@@ -129,9 +129,15 @@ def main() -> None:
         f"net.ipv4.conf.{LINK}.send_redirects=0 net.ipv4.conf.{LINK}.route_localnet=1"
     )
     seen: set[str] = set()
+    had_tasks = True
     while True:
         time.sleep(1)
-        for name in set(os.listdir(TASKS) if TASKS.exists() else []) - seen:
+        tasks = set(os.listdir(TASKS) if TASKS.exists() else [])
+        if had_tasks and not tasks:
+            # After a reset, site would refuse a pod network that overlaps the old pods' routes.
+            _shell(f"ip route flush dev {LINK} proto boot")
+        had_tasks = bool(tasks)
+        for name in tasks - seen:
             with suppress(OSError):  # It is still being made, or already gone.
                 int((TASKS / name / "init.pid").read_text())
                 spec = json.loads((TASKS / name / "config.json").read_text())
