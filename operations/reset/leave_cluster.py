@@ -27,11 +27,15 @@ from pyinfra_kubevirt.templates import render
 
 _DELETE_SECONDS = 300
 # kubeadm gives up on a pod that is slow to stop. An etcd that lived on would keep its ports from
-# the next install. This prints the containers that still run afterwards.
+# the next install. containerd can also lose track of a container whose start was cancelled, and
+# then only its shim shows it. This prints the containers that still run afterwards.
 _KILL_CONTAINERS = """
 running() { ctr --namespace k8s.io tasks list --quiet 2>/dev/null || true; }
 for task in $(running); do ctr --namespace k8s.io tasks delete --force "$task" >&2 || true; done
-running
+lost='^[^ ]*/containerd-shim[^ ]* -namespace k8s.io .* -address /run/containerd/containerd.sock$'
+running | grep . || for shim in $(pgrep -f "$lost" 2>/dev/null); do
+    kill -KILL $(pgrep -P "$shim") "$shim" || true
+done
 """
 
 
