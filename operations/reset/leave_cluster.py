@@ -32,10 +32,15 @@ _DELETE_SECONDS = 300
 _KILL_CONTAINERS = """
 running() { ctr --namespace k8s.io tasks list --quiet 2>/dev/null || true; }
 for task in $(running); do ctr --namespace k8s.io tasks delete --force "$task" >&2 || true; done
-lost='^[^ ]*/containerd-shim[^ ]* -namespace k8s.io .* -address /run/containerd/containerd.sock$'
-running | grep . || for shim in $(pgrep -f "$lost" 2>/dev/null); do
-    kill -KILL $(pgrep -P "$shim") "$shim" || true
+if running | grep .; then exit; fi
+shim='^[^ ]*/containerd-shim[^ ]* -namespace k8s.io .* -address /run/containerd/containerd.sock$'
+lost() { pgrep -f "$shim" 2>/dev/null || true; }
+for second in $(seq 10); do
+    [ "$(lost)" ] || exit 0
+    for id in $(lost); do kill -KILL $(pgrep -P "$id") "$id" || true; done
+    sleep 1
 done
+lost | sed 's/^/shim-/'
 """
 
 
@@ -303,7 +308,9 @@ def _kubeadm_reset(session: Session) -> None:
     if running := session.shell.run(_KILL_CONTAINERS, doing="ending leftover pods").split():
         raise session.shell.failure("`kubeadm reset`", f"it left {', '.join(running)} running")
     cleanup = render("network-cleanup.sh", pod_cidr=session.settings.pod_cidr)
-    session.shell.run(cleanup.text, doing="removing the pod network")
+    if error := session.shell.run(cleanup.text, doing="removing the pod network").strip():
+        problem = f"kube-proxy's firewall rules may remain, as it could not remove them: {error}"
+        session.judge([Finding("rules-remain", problem, "Reboot the host.", Severity.WARNING)])
 
 
 def _forget_cluster(session: Session) -> None:

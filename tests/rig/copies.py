@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from lab.rig import make_qcow2
 from pyinfra_kubevirt.host import paths
 from tests.rig.expect import command, succeeded
+from tests.rig.site import program
 
 IMAGE = "/srv/a.qcow2"
 IMPORT, GUESTS = "deploys/s05_minio_cdi.py", "deploys/s07_windows_vm.py"
@@ -110,18 +111,6 @@ def untouched(rig):
     yield
     assert (instance_uid(rig), content(rig)) == before
     assert leftovers(rig) == []
-
-
-@contextmanager
-def program(rig, name, script):
-    """Put a script in front of one of the host's programs."""
-    path = rig.hosts[0].path(f"/usr/local/sbin/{name}")
-    path.write_text(f"#!/bin/sh\n{script}\n")
-    path.chmod(0o755)
-    try:
-        yield
-    finally:
-        path.unlink()
 
 
 def reflinks(rig, while_copying=":"):

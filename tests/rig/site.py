@@ -29,6 +29,18 @@ def replaced(host, path, text):
         host.write(path, before)
 
 
+@contextmanager
+def program(rig, name, script):
+    """Put a script in front of one of the host's programs."""
+    path = rig.hosts[0].path(f"/usr/local/sbin/{name}")
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    try:
+        yield
+    finally:
+        path.unlink()
+
+
 def guest(rig):
     return rig.api.get("VirtualMachineInstance", "windows", "vms")
 

@@ -27,13 +27,12 @@ from tests.rig.copies import (
     instance_uid,
     leftovers,
     machine,
-    program,
     refusal,
     untouched,
     write,
 )
 from tests.rig.expect import command, succeeded
-from tests.rig.site import replaced
+from tests.rig.site import program, replaced
 
 REPOSITORY = "/srv/nas/restic repo"
 S3_KEYS = {"AWS_ACCESS_KEY_ID": "studio-key", "AWS_SECRET_ACCESS_KEY": "studio-s3-secret"}

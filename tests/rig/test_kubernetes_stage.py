@@ -15,6 +15,7 @@ from pyinfra_kubevirt.cluster.kubeadm import CA
 from pyinfra_kubevirt.host import paths
 from tests.rig.apt_repository import SOON_AFTER, point_at, served
 from tests.rig.expect import quiet, refused, succeeded
+from tests.rig.site import program
 
 STAGE, RESET = "deploys/s02_kubernetes.py", "deploys/reset.py"
 KUBECONFIG, BESIDE = "/home/ubuntu/.kube/config", "/home/ubuntu/.kube/pyinfra-kubevirt.conf"
@@ -183,6 +184,21 @@ def test_a_reset_leaves_the_packages_that_other_software_needs(rig, host):
     succeeded(rig.pyinfra(RESET, confirm_reset=host.name))
     assert packages_on(host).keys() == {"containerd", "curl", "mine"}
     assert host.path("/run/rig/units/containerd.active").exists()
+
+
+def test_a_reset_names_a_container_that_lives_on_and_rules_that_remain(rig, host):
+    succeeded(rig.pyinfra(STAGE))
+    with program(rig, "ctr", '[ "$3 $4" != "tasks list" ] || echo stubborn'):
+        output = refused(rig.pyinfra(RESET, confirm_reset=host.name), "command-failed")
+    assert "it left stubborn running" in output
+    failing_cleanup = """case "$3" in
+        images) echo registry.k8s.io/kube-proxy:v1.34.3;;
+        run) echo "ctr: failed to create shim task" >&2; exit 1;;
+    esac"""
+    with program(rig, "ctr", failing_cleanup), program(rig, "nft", "exit 127"):
+        output = succeeded(rig.pyinfra(RESET, confirm_reset=host.name))
+    assert "warning [rules-remain]" in output and "failed to create shim task" in output
+    assert "kubelet" not in packages_on(host)
 
 
 def test_a_misspelt_override_never_reaches_init(rig, host):

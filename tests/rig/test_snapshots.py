@@ -6,6 +6,7 @@ import re
 import pytest
 
 from pyinfra_kubevirt.disks import volumes
+from pyinfra_kubevirt.guests.copies import unfinished
 from tests.rig.copies import (
     CONSENT,
     GUESTS,
@@ -19,16 +20,16 @@ from tests.rig.copies import (
     identity,
     install,
     instance_uid,
+    is_unfinished,
     leftovers,
     machine,
-    program,
     reflinks,
     refusal,
     untouched,
     write,
 )
 from tests.rig.expect import succeeded
-from tests.rig.site import replaced
+from tests.rig.site import program, replaced
 
 THEIR_DEPLOY = """
 from pyinfra_kubevirt.operations import guest
@@ -226,6 +227,15 @@ def test_a_rename_keeps_the_data_the_identity_the_snapshots_and_what_was_added_b
 def test_a_new_guest_with_the_name_from_before_a_rename_is_another_machine(rig):
     succeeded(rig.pyinfra(GUESTS, guests=[entry(state="stopped")]))
     assert not set(identity(rig)) & set(identity(rig, "draw"))
+
+
+def test_a_rename_that_died_at_its_last_step_is_finished_although_the_old_name_is_in_use(rig):
+    noted = {"metadata": {"annotations": unfinished.note("rename", "cad draw")}}
+    rig.api.patch("VirtualMachine", "draw", "vms", noted)
+    before = identity(rig), identity(rig, "draw"), content(rig, "draw")
+    assert "finish the interrupted rename" in guest(rig, "rename", "cad", "draw")
+    assert (identity(rig), identity(rig, "draw"), content(rig, "draw")) == before
+    assert not is_unfinished(rig, "draw")
     guest(rig, "remove", "cad", "--confirm", "cad", "--delete-disks")
 
 

@@ -84,6 +84,14 @@ def rebuild(*objects):
     return plan_rebuild(session, Holdings(session, [GUEST]), GUEST)
 
 
+@pytest.mark.parametrize(("claim_phase", "is_made_again"), [("Pending", True), ("Lost", False)])
+def test_a_failed_disk_is_made_again_unless_it_has_held_data(claim_phase, is_made_again):
+    disk = volumes.volume_ref("vms", "windows-disk-data")
+    claim = Ref("v1", "PersistentVolumeClaim", disk.name, "vms").stub(status={"phase": claim_phase})
+    session = session_with(disk.stub(status={"phase": "Failed"}), claim)
+    assert Holdings(session, [GUEST]).is_to_be_made(GUEST, disk.name) is is_made_again
+
+
 @pytest.mark.parametrize(
     "taker",
     [
