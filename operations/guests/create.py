@@ -42,6 +42,7 @@ from pyinfra_kubevirt.operations.disks.volumes import (
 from pyinfra_kubevirt.operations.gpu.offer import view_of
 from pyinfra_kubevirt.operations.guests import power
 from pyinfra_kubevirt.operations.guests.endpoints import endpoint
+from pyinfra_kubevirt.operations.guests.grow_disks import restarted_to_grow
 from pyinfra_kubevirt.operations.guests.node_downtime import resume_guests
 from pyinfra_kubevirt.operations.guests.placement import (
     guests_elsewhere,
@@ -164,10 +165,12 @@ def _as_they_have_booted(session: Session, held: Holdings) -> list[Guest]:
 
 
 def _pending_restarts(session: Session, held: Holdings, wanted: list[Object]) -> Iterator[Finding]:
+    restarted = restarted_to_grow(session, held)
     running_now = [
         vm
         for guest, vm in zip(held.guests, wanted, strict=True)
         if is_true(held.machines.get(guest.name), "Ready") and not guest.is_kept_off
+        if guest.name not in restarted
     ]
     for each in differences(session.cluster, running_now) if running_now else ():
         if dig(each.live, "spec", "template") != dig(each.merged, "spec", "template"):

@@ -91,6 +91,14 @@ def plan_growth(session: Session, held: Holdings, disks: list[SizedDisk]) -> lis
     return plans
 
 
+def restarted_to_grow(session: Session, held: Holdings) -> set[str]:
+    """Return the names of the guests that this run restarts, so that their disks can grow."""
+    if not session.settings.allow_guest_shutdown:
+        return set()
+    plans = plan_growth(session, held, sizes.sized_disks(session, held))
+    return {plan.vm.name for plan in plans if plan.restarts}
+
+
 def _run(session: Session, plan: Growth) -> None:
     # Look again: the guests before this one may have taken an hour to shut down.
     was_running = plan.restarts and _stop_if_running(session, plan.vm)

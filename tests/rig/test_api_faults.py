@@ -131,3 +131,11 @@ def test_a_real_restart_neither_denies_an_administrator_nor_hides_an_object(rig)
         restart.result()
     with pytest.raises(ApiError, match="api-denied"):
         client_in("strangers").get(gadget)
+
+
+def test_a_watch_gives_the_objects_of_a_kind_that_has_not_changed_lately(rig):
+    rig.api.create(new("ConfigMap", "a-later-write", "default"))
+    credentials = Credentials.from_kubeconfig(rig.server.kubeconfig.read_text(), origin="the rig")
+    client = Client(credentials, lambda *address: socket.create_connection(address))
+    change, node = next(client.watch("v1", "Node"))
+    assert (change, node["metadata"]["name"]) == ("ADDED", "gpu1")

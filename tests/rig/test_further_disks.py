@@ -127,7 +127,10 @@ def test_with_consent_both_disks_grow_in_one_restart_and_nothing_is_imported(rig
     assert f"Would shut down guest windows, grow DataVolume vms/{SYSTEM} from 64Mi to 96" in preview
     assert (rig.writes()[before:], mebibytes(rig, SYSTEM)) == ([], 64)
 
+    rig.data.update(windows_vm_memory="3Gi")
     output = succeeded(rig.pyinfra(IMPORT, GUESTS, allow_guest_shutdown=True))
+    domain = rig.api.get("VirtualMachineInstance", "windows", "vms")["spec"]["domain"]
+    assert domain["memory"]["guest"] == "3Gi"
     assert "warning [" not in output and "Now: import" not in output
     assert sum("virtualmachines/stop" in each for each in rig.writes()[before:]) == 1
     assert running(rig) not in (False, uid)

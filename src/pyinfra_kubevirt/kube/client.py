@@ -258,6 +258,9 @@ class Client:
     ) -> Iterator[tuple[str, Object]]:
         """Yield the present objects as ADDED, then changes. Ends quietly on a break or expiry."""
         query = {"fieldSelector": fields, "labelSelector": labels, "timeoutSeconds": str(seconds)}
+        # Without this the server first waits for its cache to catch up with etcd. With an older
+        # etcd and a kind that has not changed lately, it gives up after three seconds.
+        query["resourceVersion"] = "0"
         try:
             path = self._path(api_version, kind, namespace)
             response = self._send("GET", path, query={"watch": "true", **query}, stream=seconds)
