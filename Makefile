@@ -26,7 +26,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: rig-tools
-	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 6 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-faults: rig-tools
 	$(BIN)/pytest -m faults -n 3 --dist loadfile tests/rig $(ARGS)

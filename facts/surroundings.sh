@@ -17,8 +17,8 @@ echo '# vfio options'; grep -aE '^CONFIG_VFIO(_DEVICE_CDEV)?=' "/boot/config-$(u
 echo '# filesystems'
 for folder in / /var/lib/kubelet /var/lib/containerd /opt/local-path-provisioner; do
     path=$folder
-    while [ ! -e "$path" ]; do path=$(dirname "$path"); done
-    echo "$folder $(timeout 10 df -Pk "$path" | tail -n 1)"
+    while [ ! -e "$path/" ]; do path=${path%/*}; done
+    echo "$folder $(timeout 10 df -Pk "${path:-/}" | tail -n 1)"
 done
 echo '# logical volumes'
 [ ! -d /etc/lvm ] || timeout 10 lvs --readonly --noheadings --units b --nosuffix -o lv_dm_path,vg_free

@@ -57,6 +57,8 @@ class ApiServer:
             self.block, claim = claim_block()
             self.cleanup.enter_context(claim)
             self.address, self.service_cidr = f"{self.block}.0.1", f"{self.block}.1.0/24"
+            self._events: dict[str, Any] = {}
+            self._audit_bytes = 0
             self._start()
             self.cleanup = self.cleanup.pop_all()
         return self
@@ -73,6 +75,7 @@ class ApiServer:
 
     def start_controllers(self) -> None:
         common = {"kubeconfig": self.rig_kubeconfig, "leader-elect": "false", "secure-port": 0}
+        common |= {"kube-api-qps": 500, "kube-api-burst": 500}
         self._run("kube-scheduler", common)
         self._run("kube-controller-manager", {**common, "controllers": CONTROLLERS})
 
@@ -91,13 +94,19 @@ class ApiServer:
         return [_describe(event) for event in changes if "dryRun=" not in event["requestURI"]]
 
     def _audit(self) -> list[Any]:
-        lines = (self.folder / "audit.log").read_text().split("\n")[:-1]
-        return list({event["auditID"]: event for event in map(json.loads, lines)}.values())
+        with (self.folder / "audit.log").open("rb") as log:
+            log.seek(self._audit_bytes)
+            lines = [line for line in log if line.endswith(b"\n")]
+        self._audit_bytes += sum(map(len, lines))
+        self._events |= {event["auditID"]: event for event in map(json.loads, lines)}
+        return list(self._events.values())
 
     def _run(self, program: str, flags: Mapping[str, object]) -> "subprocess.Popen[bytes]":
         words = [f"--{flag}={value}" for flag, value in flags.items()]
-        # An environment of their own keeps any proxy out; collecting less often starts them sooner.
-        return self.launch(program, self.bin / program, *words, env={"GOGC": "200"})
+        # An environment of their own keeps any proxy out. Several rigs share the processors, so
+        # one thread each and fewer collections cost the least.
+        env = {"GOGC": "200", "GOMAXPROCS": "1"}
+        return self.launch(program, self.bin / program, *words, env=env)
 
     def _start(self) -> None:
         self.authority = Authority(self.folder / "pki")
@@ -146,6 +155,7 @@ class ApiServer:
             # The stand-in kubelet speaks websockets, not the SPDY that this would turn them into.
             "feature-gates": "TranslateStreamCloseWebsocketRequests=false",
             "allow-privileged": "true",
+            "enable-priority-and-fairness": "false",
             "audit-policy-file": self.folder / "audit.yaml",
             "audit-log-path": self.folder / "audit.log",
         }

@@ -19,6 +19,7 @@ class Faults:
     guest_unassigned_bar: bool = False
     guest_silent: bool = False  # the user data never runs
     guest_console: str = ""  # what the guest prints in place of running its user data
+    kubevirt_restart_seconds: float = 0.5  # after CDI's install; the real one takes minutes
     guest_start_overruns: float = 0  # seconds that a start lasts beyond virt-handler's 20
     guest_ignores_shutdown: float = 0  # seconds that stand for the whole grace period
     no_agent: bool = False

@@ -169,7 +169,7 @@ class Instances:
         machine = self.machines[pod["spec"]["nodeName"]]
         folder = machine.path(launcher.folder_of(uid_of(vmi)))
         if not (folder / "environ").exists():
-            self.cluster.again(0.5)
+            self.cluster.again(0.1)
             raise NotYet
         if uid_of(vmi) not in self._guests:
             user_data = self._user_data(vmi)

@@ -25,9 +25,6 @@ from lab.standin.objects import (
     workload,
 )
 
-# The real programs take from several seconds to minutes.
-RESTART_SECONDS = 4
-
 
 class Operator:
     label: tuple[str, str]  # of the operator's pod
@@ -138,7 +135,7 @@ class VirtOperator(Operator):
             for pod in cluster.ready_pods("kubevirt.io", name):
                 if self._started_with_cdi.setdefault(uid_of(pod), has_cdi) != has_cdi:
                     cluster.delete(pod)
-                    self._back_at = time.monotonic() + RESTART_SECONDS
+                    self._back_at = time.monotonic() + cluster.faults.kubevirt_restart_seconds
         if (left := self._back_at - time.monotonic()) > 0:
             cluster.again(left)
         return left <= 0

@@ -20,6 +20,7 @@ def test_stage_05_leaves_kubevirt_ready_and_a_rerun_writes_nothing(rig):
     earlier = "deploys/s03_storage.py", "deploys/s04_kubevirt.py", "deploys/s06_gpu.py"
     succeeded(rig.pyinfra(*earlier))
     before = set(map(uid_of, controllers(rig)))
+    rig.faults.set(kubevirt_restart_seconds=4)
     succeeded(rig.pyinfra(CDI))
     assert is_available(rig)
     assert len(before) == 2 and before.isdisjoint(map(uid_of, controllers(rig)))
