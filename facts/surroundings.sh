@@ -41,10 +41,12 @@ echo '# ufw'
 grep -ahE '^(ENABLED|DEFAULT_INPUT_POLICY)=' /etc/ufw/ufw.conf /etc/default/ufw
 echo '# ufw rules'; sed -n 's/^### tuple ### //p' /etc/ufw/user.rules
 echo '# unmanaged devices'
-# In the order in which NetworkManager reads them.
-files=$(unhidden /usr/lib/NetworkManager/conf.d /run/NetworkManager/conf.d /etc/NetworkManager/conf.d |
-    grep '\.conf$')
-for file in $(echo "$files" | grep ^/usr) $(echo "$files" | grep ^/run) \
-    /etc/NetworkManager/NetworkManager.conf $(echo "$files" | grep ^/etc); do
-    grep -aE '^[[:space:]]*unmanaged-devices[[:space:]]*\+?=' "$file"
-done
+if [ -d /etc/NetworkManager ]; then
+    # In the order in which NetworkManager reads them.
+    files=$(unhidden /usr/lib/NetworkManager/conf.d /run/NetworkManager/conf.d \
+        /etc/NetworkManager/conf.d | grep '\.conf$')
+    for file in $(echo "$files" | grep ^/usr) $(echo "$files" | grep ^/run) \
+        /etc/NetworkManager/NetworkManager.conf $(echo "$files" | grep ^/etc); do
+        grep -aE '^[[:space:]]*unmanaged-devices[[:space:]]*\+?=' "$file"
+    done
+fi

@@ -4,6 +4,7 @@ Each request is JSON on standard input, a socket. It comes with three descriptor
 two outputs, and a socket that gets the command's process id and then its exit status.
 """
 
+import atexit
 import ctypes
 import gc
 import json
@@ -74,6 +75,21 @@ def become(command: Any, outputs: list[int]) -> None:
     import_module("gevent").reinit()
 
 
+def run_to_its_end(script: str) -> None:
+    """End as Python would, but without freeing each object, which copies every shared page."""
+    status = 0
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as end:
+        if not isinstance(end.code, int | None):
+            raise
+        status = end.code or 0
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 def main() -> None:
     requests = socket.socket(fileno=sys.stdin.fileno())
     for name in MODULES:
@@ -82,7 +98,7 @@ def main() -> None:
     command, outputs = next_command(requests)
     requests.detach()
     become(command, outputs)
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    run_to_its_end(sys.argv[0])
 
 
 if __name__ == "__main__":
