@@ -58,7 +58,8 @@ class Copies:
             shutil.rmtree(snapshots)
         yield Row("cp --sparse=always", str(copied))
         yield Row("  and sync, as a snapshot does", str(synced))
-        yield _compared("Snapshot", ours.median, synced.median)
+        yield _compared("Snapshot", ours.median, copied.median)
+        yield _compared("  beside cp and sync", ours.median, synced.median)
         yield Row("  of which start-up and checks (--dry)", str(start))
 
     def _backup_rows(self) -> Iterator[Row]:

@@ -11,11 +11,13 @@ from pyinfra_kubevirt.settings import Settings
 @stage("Reset")
 def reset(settings: Settings) -> None:
     """Remove a worker, or the whole stack. Guests' disks are kept unless a setting says so."""
-    leave_cluster.confirmed(name="The reset is confirmed, and this library built the cluster")
+    leave_cluster.require_confirmation(
+        name="The reset is confirmed, and this library built the cluster"
+    )
     if ctx_host.get().name not in settings.confirm_reset:
         return
     leave_cluster.guests_off(name="Guests are shut down")
-    keep_disks.disks_secured(name="Guests' disks are safe from the reset")
+    keep_disks.secure_disks(name="Guests' disks are safe from the reset")
     leave_cluster.cards_withdrawn(name="KubeVirt no longer permits a worker's cards")
     leave_cluster.worker_left(name="Workers have left the cluster")
     leave_cluster.kubevirt_removed(name="KubeVirt is uninstalled")

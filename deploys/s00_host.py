@@ -26,8 +26,8 @@ def host(settings: Settings) -> None:
     boot.nvidia_guard(name="NVIDIA's driver is not reloaded for ever")
     boot.binding(name="The initramfs binds the cards")
     binding.without_reboot(name="Functions with no driver are bound at once")
-    reboot.if_owed(name="No reboot is pending")
-    binding.confirmed(name="The cards are on their driver")
+    reboot.reboot_if_needed(name="No reboot is pending")
+    binding.confirm_drivers(name="The cards are on their driver")
 
 
 run_as_file(__name__, host)

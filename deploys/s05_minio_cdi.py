@@ -21,7 +21,7 @@ def minio_cdi(settings: Settings) -> None:
     if settings.has_guests:
         preconditions.room_for_guests(name="The cluster has memory and CPU for the guests")
     if settings.builds_cluster:
-        kept.attached(name="Disks that a reset kept are attached")
+        kept.attach_all(name="Disks that a reset kept are attached")
     if settings.uses_minio:
         minio.object_store(name="Object store")
     if settings.has_guests:

@@ -13,7 +13,7 @@ def windows_vm_reimport(settings: Settings) -> None:
     create.configured(name="A guest is configured")
     verify.host(name="Cards are on their driver", checks=BINDING)
     reimport.reimport(name="Rebuild the disk")
-    reimport_record.closed(name="Other clusters of the run are done too")
+    reimport_record.close(name="Other clusters of the run are done too")
     verify.host(name="Cards stayed on their driver", checks=BINDING)
     endpoints.in_summary(name="The guests' addresses are known")
 

@@ -18,9 +18,7 @@ _CONFLICTS_TOLERATED = 20
 
 
 def owner(session: Session) -> Object | None:
-    if session.is_planned("cluster-absent"):
-        return None
-    served = next((each for each in API_VERSIONS if session.cluster.serves(each, KIND)), None)
+    served = next((each for each in API_VERSIONS if session.objects.serves(each, KIND)), None)
     if served is None:
         return None
     if found := listed(session, served, KIND):

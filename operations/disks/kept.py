@@ -41,7 +41,7 @@ def planned_volumes(session: Session) -> list[Object]:
 
 
 @step
-def attached(session: Session) -> Steps:
+def attach_all(session: Session) -> Steps:
     disks, free = on_host(session), _attachable(session)
     left = [disk for disk in disks if disk not in free]
     if left:

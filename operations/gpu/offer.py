@@ -9,7 +9,8 @@ from pyinfra_kubevirt.gpu.check_offered import shortfall, unseen_cards
 from pyinfra_kubevirt.gpu.providers import View, provider_of
 from pyinfra_kubevirt.gpu.providers.choice import models_unknown, obstacles
 from pyinfra_kubevirt.host.cards import select
-from pyinfra_kubevirt.kube.client import Client, concurrently
+from pyinfra_kubevirt.kube.client import concurrently
+from pyinfra_kubevirt.kube.reader import ObjectReader
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_gone, wait_until
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.objects.cluster import ClusterState
@@ -25,14 +26,15 @@ _REGISTRATION_SECONDS = 30
 _HOST_CHANGES = ("reboot-pending", "wrong-driver", "no-driver")
 
 
-def view_of(session: Session, survey: Callable[[Client], ClusterState] = survey_offers) -> View:
+def view_of(
+    session: Session, survey: Callable[[ObjectReader], ClusterState] = survey_offers
+) -> View:
     """Return a view of the host and the cluster as they are now.
 
     Refuses if no card can be chosen.
     """
     _ = session.cards
-    cluster = ClusterState() if session.is_planned("cluster-absent") else survey(session.cluster)
-    return View.of(cluster, session.host_state, session.settings)
+    return View.of(survey(session.objects), session.host_state, session.settings)
 
 
 def view_with_holders(session: Session) -> View:

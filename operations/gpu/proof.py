@@ -42,8 +42,6 @@ _HAND_BACK_SECONDS = 30
 @step
 def no_leftovers(session: Session) -> Steps:
     """Remove any proof guest that a killed run left behind, since it still holds a card."""
-    if session.is_planned("cluster-absent"):
-        return
     if leftovers := guest.instances(session):
         session.plan("proof-leftover")
         yield Change(f"remove what an interrupted proof left: {', '.join(map(str, leftovers))}")

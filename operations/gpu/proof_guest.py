@@ -72,8 +72,8 @@ def tear_down_after_failure(session: Session) -> None:
 
 def _ours(session: Session, api_version: str, kind: str) -> list[Ref]:
     """Return the proof objects of this host's nodes only. Another host may be mid-proof."""
-    found = session.cluster.list(api_version, kind, proof_record.NAMESPACE)
-    names = set(map(proof_record.short_name, session.node_names))
+    found = session.objects.list(api_version, kind, proof_record.NAMESPACE)
+    names = set(map(proof_record.short_name, session.node_names if found else ()))
     return [
         Ref.of(o) for o in found if dig(o, "metadata", "labels", proof_record.NODE_LABEL) in names
     ]

@@ -11,7 +11,7 @@ from pyinfra_kubevirt.operations.guests.placement import guests_here
 from pyinfra_kubevirt.runtime import Session, check
 from pyinfra_kubevirt.settings.guests import Guest
 
-__all__ = ["Endpoint", "endpoint", "endpoints"]
+__all__ = ["Endpoint", "endpoint"]
 
 _LABEL = "Guest"
 
@@ -33,15 +33,14 @@ def summary_rows(session: Session, vms: Iterable[Object]) -> list[tuple[str, str
         if vm["metadata"]["namespace"] == session.settings.vm_namespace
     }
     return [
-        (_LABEL, f"{guest} ({states.get(guest, 'absent')}): {endpoint}")
-        for guest, endpoint in endpoints(session).items()
+        (_LABEL, f"{guest.name} ({states.get(guest.name, 'absent')}): {_way_in(session, guest)}")
+        for guest in guests_here(session)
     ]
 
 
-def endpoints(session: Session) -> dict[str, Endpoint]:
-    """By guest name. A guest whose Service has no outside address is left out."""
-    found = {guest.name: endpoint(session, guest) for guest in guests_here(session)}
-    return {name: each for name, each in found.items() if each}
+def _way_in(session: Session, guest: Guest) -> Endpoint | str:
+    tunnel = f"pyinfra-kubevirt guest connect inventory.py {guest.name} --{protocol(guest)}"
+    return endpoint(session, guest) or tunnel
 
 
 def endpoint(session: Session, guest: Guest) -> Endpoint | None:

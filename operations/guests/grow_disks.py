@@ -79,7 +79,9 @@ def plan_growth(session: Session, held: Holdings, disks: list[SizedDisk]) -> lis
             require_finished(vm)
         # A guest whose state is `stopped` is shut down by an earlier step.
         restarts = vm is not None and not stays_off(vm, vmi) and not guest.is_kept_off
-        may_stop = session.settings.allow_guest_shutdown and any(d.follows_size for d in growing)
+        may_stop = session.settings.allow_guest_shutdown and any(
+            d.may_stop_its_guest for d in growing
+        )
         if restarts and not may_stop:
             findings.append(needs_shutdown(guest.name, growing))
             continue

@@ -156,7 +156,8 @@ def _reachability(session: Session, guest: Guest, vmi: Object) -> Iterator[Findi
         remedy = "It answers on the host itself: look at firewalls, routes and the source ranges."
     else:
         remedy = (
-            "Has it booted, with the server on and its firewall open? Look at its screen: "
+            "Check that the guest has booted, that its RDP or SSH server runs, and that its "
+            "firewall allows the port. To look at its screen: "
             f"pyinfra-kubevirt guest connect inventory.py {guest.name} --vnc"
         )
     problem = f"guest {guest.name} does not answer {target} from here: {said}"

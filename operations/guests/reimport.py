@@ -74,7 +74,10 @@ class Rebuild:
                 "everything that the guest has written is lost"
             )
         elif not self.new:
-            steps.append("keep the disk that an interrupted run gave it; a further run replaces it")
+            steps.append(
+                "keep the new disk that an interrupted run attached to the guest; running stage 14 "
+                "again afterwards erases that disk"
+            )
         steps.append("start the guest again if it was running")
         verb = "rebuild" if self.new else "finish rebuilding"
         return "\n    ".join([f"{verb} the disk of guest {self.vm.name}:", *steps])

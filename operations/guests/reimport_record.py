@@ -53,7 +53,7 @@ def finish(session: Session, vm: Ref) -> None:
 
 
 @step
-def closed(session: Session) -> Steps:
+def close(session: Session) -> Steps:
     """Clear the records once a run over several clusters is over, unless a cluster has failed."""
     if session.previewing or not (others := list(_in_other_clusters(session))):
         return

@@ -108,7 +108,7 @@ def _paused(ref: Ref, vmi: Object | None) -> Finding:
 
 
 def require_unpaused(session: Session, ref: Ref, vmi: Object | None) -> None:
-    """A paused guest cannot shut down, so KubeVirt would cut its power after the grace period."""
+    """Refuse a paused guest. It cannot shut down, so KubeVirt would cut its power in the end."""
     if is_true(vmi, "Paused"):
         session.judge([_paused(ref, vmi)])
 

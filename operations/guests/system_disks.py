@@ -78,7 +78,7 @@ def disks(session: Session) -> Steps:
         changes.insert(0, f"create {', '.join(listed)}")
     elif unnoted := record.lacking(session, ours):
         names = ", ".join(ref.name for ref in unnoted)
-        changes.append(f"note in the host's record that these volumes are ours: {names}")
+        changes.append(f"note in the host's record that this library made these volumes: {names}")
     elif record.is_outdated(session):
         changes.append("bring the host's record of our guests' volumes up to date")
     if changes:

@@ -29,11 +29,11 @@ def warn_of_undeclared(session: Session) -> None:
 
     A cluster that is down is skipped, since other steps report that.
     """
-    if session.is_planned("cluster-absent") or session.roster.taking_part[:1] != [session.host]:
+    if session.roster.taking_part[:1] != [session.host]:
         return
     with session.only_if_up():
         cluster = ClusterState(
-            vms=tuple(session.cluster.list(KUBEVIRT_API, "VirtualMachine")),
-            data_volumes=tuple(session.cluster.list(CDI_API, "DataVolume")),
+            vms=tuple(session.objects.list(KUBEVIRT_API, "VirtualMachine")),
+            data_volumes=tuple(session.objects.list(CDI_API, "DataVolume")),
         )
         session.judge(undeclared_guests(cluster, declared_in_cluster(session)))

@@ -25,7 +25,7 @@ def without_reboot(session: Session) -> Steps:
 
 
 @step
-def confirmed(session: Session) -> Steps:
+def confirm_drivers(session: Session) -> Steps:
     """Check the binding and note it in the record.
 
     That is no change to the host, so none is yielded.

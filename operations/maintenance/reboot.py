@@ -44,7 +44,7 @@ def warnings(session: Session) -> list[Finding]:
 
 
 @step
-def if_owed(session: Session) -> Steps:
+def reboot_if_needed(session: Session) -> Steps:
     if not (because := " and ".join(reasons_to_reboot(session))):
         return
     if session.settings.allow_reboot and not session.previewing:

@@ -31,7 +31,7 @@ from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 
 
 @step
-def disks_secured(session: Session) -> Steps:
+def secure_disks(session: Session) -> Steps:
     """Record and retain the node's disks, then delete its guests and their claims.
 
     This is one step, so that no guest is ever deleted before its volumes are safe.

@@ -45,7 +45,7 @@ lost | sed 's/^/shim-/'
 
 
 @check
-def confirmed(session: Session) -> None:
+def require_confirmation(session: Session) -> None:
     settings, known = session.settings, [host.name for host in session.host.inventory]
     named = [*settings.confirm_reset, *settings.confirm_delete_disks]
     strangers = [name for name in named if name not in known]
@@ -221,8 +221,8 @@ def _require_no_qemu(session: Session) -> None:
 def _not_ours(session: Session) -> Finding:
     problem = "we did not create the cluster on this host, so we do not reset it"
     remedy = (
-        "Back up its volumes, and remove it by the means that made it. A reset then undoes what "
-        "is ours on the host."
+        "Back up its volumes, and remove it by the means that made it. A reset then undoes this "
+        "library's changes to the host."
     )
     entry = files.read_record(session).cluster if session.settings.builds_cluster else None
     if entry and entry.origin == "created" and not entry.authorities:

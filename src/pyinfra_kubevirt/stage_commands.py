@@ -1,10 +1,11 @@
 """Names stages so that they can be run from the folder that the user is in.
 
-Messages name a stage by its file, such as `deploys/site.py`, which only a clone has. Whatever
-prints a message passes it through `runnable`.
+Messages name a stage by its file, such as `deploys/site.py`, which only a clone has, and call the
+inventory `inventory.py`. Whatever prints a message passes it through `runnable`.
 """
 
 import re
+import shlex
 from pathlib import Path
 
 _STAGE_FILE = re.compile(
@@ -16,6 +17,15 @@ _STAGE_FILE = re.compile(
     """,
     re.VERBOSE,
 )
+_INVENTORY = re.compile(r"(\bpyinfra(?:-kubevirt)?(?: [-a-z]+)* )inventory\.py\b")
+_inventory_file: str | None = None
+
+
+def name_inventory(given: str) -> None:
+    """Make the commands in later messages name this inventory, if it is a file."""
+    global _inventory_file
+    if given.endswith(".py"):
+        _inventory_file = given
 
 
 def stage_argument(name: str) -> str:
@@ -24,10 +34,11 @@ def stage_argument(name: str) -> str:
 
 
 def runnable(text: str) -> str:
-    """Outside a clone, replace each stage file in `text` by a command that runs that stage."""
-    if "deploys/" not in text or _is_in_clone():
-        return text
-    return _STAGE_FILE.sub(_as_command, text)
+    """Make the commands in `text` work as printed, from this folder and on this inventory."""
+    if "deploys/" in text and not _is_in_clone():
+        text = _STAGE_FILE.sub(_as_command, text)
+    inventory = shlex.quote(_inventory_file or "inventory.py")
+    return _INVENTORY.sub(lambda found: found[1] + inventory, text)
 
 
 def _as_command(found: re.Match[str]) -> str:
@@ -40,7 +51,7 @@ def _function(name: str) -> str:
 
 
 def _is_in_clone() -> bool:
-    """A project of the user's may have a `deploys` folder too, so it must be this very one."""
+    """Tell whether the current folder is this clone. A user's project may have `deploys` too."""
     try:
         return Path("deploys").samefile(Path(__file__).with_name("deploys"))
     except OSError:

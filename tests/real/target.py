@@ -58,13 +58,13 @@ class Target:
             PYINFRA, "--json", *consent, self.inventory, f"deploys/{deploy}.py", *arguments
         )
 
-    def guest_command(self, action, *arguments):
+    def guest_command(self, action, *arguments, name=None):
         """The words of `pyinfra-kubevirt guest ACTION` for the tests' VM."""
         program = PYINFRA.with_name("pyinfra-kubevirt")
-        return [program, "guest", action, self.inventory, self.guest["name"], *arguments]
+        return [program, "guest", action, self.inventory, name or self.guest["name"], *arguments]
 
-    def act(self, action, *arguments):
-        return succeeded(self._run(*self.guest_command(action, *arguments)))
+    def act(self, action, *arguments, name=None):
+        return succeeded(self._run(*self.guest_command(action, *arguments, name=name)))
 
     def data_options(self):
         """Make the tests' VM the inventory's only guest, and add `settings`."""

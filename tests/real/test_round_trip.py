@@ -22,7 +22,7 @@ pytestmark = pytest.mark.real_copies
 PHOTOS = "/var/tmp/pyinfra-kubevirt-real-lab-photos.qcow2"
 # An earlier run's backups are of another VM with the same name.
 REPOSITORY = f"/var/tmp/pyinfra-kubevirt-real-lab-backups-{int(time.time())}"
-NEW_NAME = f"{VM_NAME}-renamed"
+NEW_NAME, CLONE = f"{VM_NAME}-renamed", f"{VM_NAME}-clone"
 GROWN_MIB = {"system": 768, "photos": 48, "scratch": 32}
 
 
@@ -47,6 +47,10 @@ def assert_site_has_nothing_to_do(target):
     # A healthy host can have warnings of its own, such as an address from DHCP.
     assert not re.search(r"warning \[[a-z-]+\] .*" + VM_NAME, succeeded(rerun))
     assert rerun.changes == []
+
+
+def wait_for_the_folders_to_go(target):
+    target.wait_for("its folders to go", lambda: VM_NAME not in target.sudo(f"ls {LOCAL_PATH}"))
 
 
 @pytest.fixture(scope="module")
@@ -88,17 +92,25 @@ def test_connect_leads_to_the_vm(target, identity, option, greeting):
             tunnel.send_signal(signal.SIGINT)
 
 
-def test_the_disks_grow_and_the_vm_runs_on_after_a_snapshot(target, identity):
+def test_the_disks_of_the_stopped_vm_grow_and_are_copied(target, identity):
     target.act("stop")
     system, photos, scratch = (f"{size}Mi" for size in GROWN_MIB.values())
     target.guest |= {"disk_size": system, "disks": further_disks(photos, scratch)}
     succeeded(target.pyinfra("site"))
     target.act("snapshot", "--as", "first")
-    target.act("backup", "--verify")
+    target.act("clone", CLONE)
+    assert target.kubectl(f"get -n {target.namespace} vm {CLONE} -o name")
+    target.act("remove", "--confirm", CLONE, "--delete-disks", name=CLONE)
     target.act("start")
     assert read_sizes(target) == GROWN_MIB
     assert read_marks(target) == everywhere("before")
     assert_site_has_nothing_to_do(target)
+
+
+def test_a_backup_shuts_the_vm_down_and_starts_it_again(target, identity):
+    output = target.act("backup", "--verify")
+    assert "reads back the same" in output and "shutdown-" not in output
+    assert read_marks(target) == everywhere("before")
 
 
 def test_a_rollback_brings_back_every_mark(target, identity):
@@ -111,8 +123,7 @@ def test_a_rollback_brings_back_every_mark(target, identity):
 
 def test_a_restore_brings_back_a_vm_that_was_deleted_with_its_disks(target, identity):
     target.act("remove", "--confirm", VM_NAME, "--delete-disks")
-    folders = f"ls {LOCAL_PATH} | grep {VM_NAME}"
-    target.wait_for("its folders to go", lambda: not target.try_sudo(folders).stdout)
+    wait_for_the_folders_to_go(target)
     target.act("restore")
     target.guest["state"] = "running"
     succeeded(target.pyinfra("site"))
@@ -134,3 +145,4 @@ def test_a_removal_leaves_no_vm_and_no_claim(target, identity):
     target.act("remove", "--confirm", NEW_NAME, "--delete-disks")
     left = target.kubectl(f"get -n {target.namespace} vm,dv,pvc,service,secret -o name")
     assert VM_NAME not in left
+    wait_for_the_folders_to_go(target)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -197,3 +198,8 @@ def test_a_disk_comes_back_with_its_data_and_stage_14_rebuilds_only_the_system_d
     assert attached(rig) == [f"{SYSTEM}-2", PHOTOS, DATA]
     assert is_marked(rig, DATA) and is_marked(rig, PHOTOS)
     assert (mebibytes(rig, f"{SYSTEM}-2"), mebibytes(rig, DATA)) == (104, 56)
+
+
+def test_the_summary_gives_the_way_to_a_guest_that_has_no_address(rig):
+    summary = succeeded(rig.pyinfra(GUESTS, windows_vm_expose="none")).partition("Summary")[2]
+    assert re.search(r"windows \(\w+\): pyinfra-kubevirt guest connect /\S+ windows --rdp", summary)

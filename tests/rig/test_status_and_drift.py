@@ -107,6 +107,7 @@ def test_a_rerun_is_short_unless_it_is_asked_for_every_operation(rig):
     assert re.search("Changed +nothing", summary(short))
     assert "Swap is off" in whole and "Swap is off" not in short
     assert 3 * len(short.splitlines()) < len(whole.splitlines())
+    assert len(short.splitlines()) <= 100 and "Time in each stage" not in short
 
 
 @pytest.mark.parametrize("flags", [["--serial"], ["--parallel", "1"]])

@@ -88,7 +88,7 @@ def define(
 
 
 def copy_field_managers(session: Session, vm: Object, new: Ref) -> None:
-    """Without this, site would take what others added to the VM for its own, and drop it."""
+    """Copy the VM's field managers, so that site keeps what others have added to the VM."""
     if managers := vm["metadata"].get("managedFields"):
         session.cluster.patch(new, {"metadata": {"managedFields": managers}})
 

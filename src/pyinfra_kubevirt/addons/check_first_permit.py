@@ -34,8 +34,8 @@ def shut_out(wanted: Object, vms: Iterable[Object], vmis: Iterable[Object]) -> I
     ]
     if lacking:
         problem = (
-            "KubeVirt has no permittedHostDevices, so it allows every name; with ours, these "
-            "guests could not start again"
+            "KubeVirt has no permittedHostDevices, so it allows every name; once this library "
+            "adds its entries, these guests could not start again"
         )
         yield Finding(
             "guests-shut-out",

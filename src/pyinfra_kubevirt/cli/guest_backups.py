@@ -23,6 +23,7 @@ from pyinfra_kubevirt.objects import Object
 from pyinfra_kubevirt.operations import guest as operations
 from pyinfra_kubevirt.operations.guests.copies.repository import repository_of
 from pyinfra_kubevirt.runtime import Session
+from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import reached_hosts
 
 
 @action
@@ -39,7 +40,7 @@ def backup(run: Run, names: Sequence[str], wants_all: bool, verify: bool) -> Non
     has_changed = run.perform(
         hosts, lambda: operations.backup(name="Backup", guest_names=chosen, verify=verify)
     )
-    if wants_all and (missed := [h.name for h in hosts if h not in run.state.activated_hosts]):
+    if wants_all and (missed := [h.name for h in hosts if h not in reached_hosts(run.state)]):
         raise click.ClickException(f"the guests of {', '.join(missed)} were not backed up")
     if not has_changed:
         click.echo("There is no guest to back up.")

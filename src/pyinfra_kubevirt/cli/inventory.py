@@ -23,6 +23,7 @@ from pyinfra_cli.util import exec_file, parse_cli_arg
 
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.settings import Settings
+from pyinfra_kubevirt.stage_commands import name_inventory
 
 
 def parse_data(pairs: Iterable[str]) -> dict[str, Any]:
@@ -51,6 +52,7 @@ def load(inventory: str, data: Iterable[str] = (), limit: Iterable[str] = ()) ->
     """Return a state that has at least one host. `data` holds `key=value` overrides."""
     name, login = split_login(inventory)
     state = load_with(name, login | parse_data(data))
+    name_inventory(name)
     if chosen := [host for pattern in limit for host in _matching(state.inventory, pattern)]:
         state.limit_hosts = chosen
     return state

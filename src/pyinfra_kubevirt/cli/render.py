@@ -23,7 +23,7 @@ from pyinfra_kubevirt.settings import Settings
 @click.option("--urls", is_flag=True, help="List what a run downloads instead.")
 @click.option("--images", is_flag=True, help="List the images that it pulls. Fetches manifests.")
 def render(inventory: str, data: tuple[str, ...], urls: bool, images: bool) -> None:
-    """Print our own objects as a YAML stream. Contacts no host."""
+    """Print the Kubernetes objects that the library defines, as YAML. Contacts no host."""
     listed = list(load(inventory, data).inventory)
     hosts = {host.name: settings_of(host) for host in listed}
     if urls or images:

@@ -84,7 +84,7 @@ def image_suits(guest: Guest, image: DiskImage) -> Iterator[Finding]:
 
 
 def image_suits_disk(disk: FurtherDisk, image: DiskImage) -> Iterator[Finding]:
-    """A further disk is never booted, so only the image's size matters."""
+    """Check that the image fits the disk. A further disk is never booted, so that is enough."""
     if disk.size and quantity(disk.size) < (image.virtual_size or 0):
         yield Finding(
             "disk-too-small",

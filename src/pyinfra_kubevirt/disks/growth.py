@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pyinfra_kubevirt.disks import volumes
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.objects import Object, Ref, dig, quantity
-from pyinfra_kubevirt.settings.guest_values import size_text
+from pyinfra_kubevirt.settings.guest_values import MIB, size_text
 
 # CDI may give a disk's file a few percent more or less than was requested.
 _CDI_ROUNDING = 0.07
@@ -51,13 +51,25 @@ class SizedDisk:
         return any(volumes.note(self.volume, key) for key in (volumes.FOLLOWS_SIZE, volumes.SIZE))
 
     @property
+    def was_made_short(self) -> bool:
+        """Whether CDI made a smaller file than was requested, as it does if free space is short."""
+        is_as_requested = self.wanted is not None and quantity(self.wanted) == self.requested
+        is_new = self.follows_size and not volumes.note(self.volume, volumes.SIZE)
+        return is_as_requested and is_new and self.present < self.requested - MIB
+
+    @property
+    def may_stop_its_guest(self) -> bool:
+        """Whether its growth is worth a shutdown. If not, it waits until the guest is off."""
+        return self.follows_size and not self.was_made_short
+
+    @property
     def change(self) -> int:
         """The bytes that the settings add to the disk. Negative if they take some away."""
         if self.wanted is None:
             return 0
         wanted = quantity(self.wanted)
         change = wanted - self.present
-        if volumes.note(self.volume, volumes.SIZE):
+        if volumes.note(self.volume, volumes.SIZE) or self.was_made_short:
             return change
         # A reset that found the disk by its folder has requested the size of its file.
         was_found = "upload" in dig(self.volume, "spec", "source", default={})
@@ -106,11 +118,8 @@ def needs_shutdown(guest: str, disks: list[SizedDisk]) -> Finding:
     names = ", ".join(disk.ref.name for disk in disks)
     problem = f"guest {guest} runs, and must be off for {names} to grow"
     stop = f"pyinfra-kubevirt guest stop inventory.py {guest}"
-    if not any(disk.follows_size for disk in disks):
-        remedy = (
-            "A disk from an earlier release first grows in a run that finds its guest off. "
-            f"Stop the guest, and run this again: {stop}"
-        )
+    if not any(disk.may_stop_its_guest for disk in disks):
+        remedy = f"That happens in the first run that finds the guest off. To stop it: {stop}"
         return Finding("disk-in-use", problem, remedy, Severity.WARNING)
     remedy = "Set allow_guest_shutdown=True to have it shut down and started again."
     return Finding("disk-in-use", problem, f"{remedy} Or stop it first: {stop}")

@@ -36,7 +36,7 @@ def undeclared_guests(cluster: ClusterState, declared: Collection[str]) -> Itera
         if guest and guest not in known and disk not in in_use:
             lines[guest] = f"{lines[guest]}, {disk}" if guest in lines else f"no VM; disks: {disk}"
     if lines:
-        heading = f"the cluster has {_counted(len(lines), 'guest')} of ours that no host declares"
+        heading = f"no host declares {_counted(len(lines), 'guest')} that this library created"
         yield Finding(
             "guest-undeclared",
             "\n".join([heading, *(f"{name}: {text}" for name, text in sorted(lines.items()))]),

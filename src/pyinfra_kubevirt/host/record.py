@@ -117,6 +117,6 @@ def _unreadable(reason: str) -> Refusal:
     return Refusal.of(
         "record-unreadable",
         f"{paths.RECORD} is damaged: {reason}",
-        "Fix it or restore it from a backup. If you move it away, all that is on the host "
-        "counts as yours from then on.",
+        "Fix it or restore it from a backup. If you move the record away, the library forgets "
+        "what it installed, and a reset will not remove those things.",
     )

@@ -1,4 +1,8 @@
-"""Whether a VirtualMachine is meant to run."""
+"""Whether a VirtualMachine is meant to run.
+
+`is_stopped` goes by the status, for what a run tells its user. `is_meant_to_be_off` goes by the
+run strategy, for checks. Code that acts on a guest asks `stays_off`, which combines the two.
+"""
 
 from pyinfra_kubevirt.objects import Object, dig
 

@@ -8,6 +8,7 @@ from pyinfra_kubevirt.addons import hostpath, metallb, nfs
 from pyinfra_kubevirt.gpu import proof_record
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.errors import ApiError
+from pyinfra_kubevirt.kube.reader import ObjectReader
 from pyinfra_kubevirt.objects import Object, dig, dra_slices
 from pyinfra_kubevirt.objects.cluster import ClusterState, devices_held, full_name
 from pyinfra_kubevirt.objects.labels import CDI_API, KUBEVIRT_API
@@ -97,12 +98,12 @@ def _warning_events(client: Client, state: ClusterState) -> tuple[Object, ...]:
     return tuple(sorted(events, key=lambda e: e.get("lastTimestamp") or e.get("eventTime") or ""))
 
 
-def survey_guests(client: Client) -> ClusterState:
+def survey_guests(client: ObjectReader) -> ClusterState:
     """Read only the objects that tell who holds or wants a card."""
     return _read(client, _GUESTS)
 
 
-def survey_offers(client: Client) -> ClusterState:
+def survey_offers(client: ObjectReader) -> ClusterState:
     """Read only the objects that tell which devices are permitted and advertised."""
     return _read(client, _OFFERS + _CLAIMS)
 
@@ -152,7 +153,7 @@ def _holds_a_card(pod: Object) -> bool:
     )
 
 
-def _read(client: Client, sources: list[_Source]) -> ClusterState:
+def _read(client: ObjectReader, sources: list[_Source]) -> ClusterState:
     fields: dict[str, Any] = {}
     answers = concurrently(lambda source: client.list(*source[1:]), sources)
     for (name, *_), objects in zip(sources, answers, strict=True):

@@ -3,22 +3,24 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-import pyinfra
 from pyinfra import logger
-from pyinfra.api.state import State, StateStage
+from pyinfra.api.state import State
 
-from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import failed_hosts
-from pyinfra_kubevirt.runtime.pyinfra_internals.preview import is_dry
+from pyinfra_kubevirt.runtime.pyinfra_internals.command import has_stopped_early
+from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import failed_hosts, reached_hosts
+from pyinfra_kubevirt.runtime.pyinfra_internals.preview import has_plan, is_dry
 from pyinfra_kubevirt.runtime.run_report import RunReport
 from pyinfra_kubevirt.stage_commands import runnable
+
+_UNREACHED = "(did not connect)"
 
 
 def log_summary(state: State) -> None:
     report, is_preview = RunReport.of(state), not state.is_executing
-    if is_preview and (report.was_cut_short or not state.check_for_changes):
+    if is_preview and (report.was_cut_short or not has_plan(state)):
         return  # Half a plan would mislead, and with -y there is no plan.
     if not is_preview:
-        report.was_cut_short = pyinfra.is_cli and state.current_stage != StateStage.Disconnect
+        report.was_cut_short = has_stopped_early(state)
         # A host that was refused in the preview does nothing in the run.
         for finding, names in RunReport.of_preview(state).findings.items():
             for host in failed_hosts(state) if finding.is_error else ():
@@ -26,7 +28,7 @@ def log_summary(state: State) -> None:
                     report.add_finding(host.name, finding)
     hosts = [host.name for host in state.inventory if state.is_host_in_limit(host)]
     failed = [
-        host.name if host in state.activated_hosts else f"{host.name} (did not connect)"
+        host.name if host in reached_hosts(state) else f"{host.name} {_UNREACHED}"
         for host in failed_hosts(state)
     ]
     logger.info(run_summary(report, hosts, failed, is_preview=is_preview))
@@ -41,7 +43,9 @@ def run_summary(
     for host in (each for each in hosts if report.facts.get(each)):
         lines += [f"  {host}"] if len(hosts) > 1 else []
         lines += (_row(*row) for row in report.facts[host])
-    if failed:
+    if failed and all(name.endswith(_UNREACHED) for name in failed):
+        lines.append(_row("Next", "Check the address and the SSH login, then run this again."))
+    elif failed:
         lines.append(_row("Next", "Apply the fix under each error above, then run this again."))
     elif report.unfinished or report.was_cut_short:
         lines.append(_row("Next", "The run stopped before its end. Run it again to resume."))
@@ -72,6 +76,8 @@ def _outcome(
     for finding, hosts in sorted(report.findings.items(), key=lambda each: each[0].is_error):
         first_line = finding.problem.partition("\n")[0]
         yield finding.severity.capitalize(), f"{finding.code}: {first_line}{on(hosts)}"
+        if finding.remedy and not finding.is_error:
+            yield "  Fix", finding.remedy.partition("\n")[0]
     if failed:
         yield "Failed", ", ".join(sorted(failed))
 

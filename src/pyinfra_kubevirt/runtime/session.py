@@ -8,7 +8,6 @@ from typing import Any, TypeVar, cast
 
 from gevent.lock import RLock
 from pyinfra import logger
-from pyinfra.api.arguments import pop_global_arguments
 from pyinfra.api.facts import FactBase
 from pyinfra.api.host import Host
 
@@ -27,8 +26,11 @@ from pyinfra_kubevirt.remote.lock import lock_on_controller
 from pyinfra_kubevirt.remote.shell import Shell
 from pyinfra_kubevirt.runtime.progress import Progress
 from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import (
+    current_arguments,
+    current_names,
     current_operation,
     has_failed,
+    is_in_operation,
     mark_failed,
 )
 from pyinfra_kubevirt.runtime.pyinfra_internals.preview import is_followed_by_run
@@ -48,7 +50,7 @@ class Session:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.progress = Progress(self.log)
-        self._shell = Shell(host, self._arguments, self.progress)
+        self._shell = Shell(host, lambda: current_arguments(host), self.progress)
         self.stage_seconds: dict[str, float] = defaultdict(float)
         self.role = role_of(host)
         self.last_settings: Settings | None = None
@@ -85,7 +87,7 @@ class Session:
     def settings(self) -> Settings:
         """The running stage's settings, or the host's data for an operation used alone."""
         given: Settings | None = self.host.get_deploy_data().get(SETTINGS_KEY)
-        if given is None and not self.host.in_op:
+        if given is None and not is_in_operation(self.host):
             # Another host is asking, between our operations.
             given = self.last_settings
         return given or Settings.from_data(self.host.data.dict())
@@ -153,7 +155,7 @@ class Session:
 
     @property
     def operation_names(self) -> set[str]:
-        return self.host.state.get_op_meta(current_operation(self.host)).names
+        return current_names(self.host)
 
     @property
     def operation_name(self) -> str:
@@ -334,7 +336,3 @@ class Session:
         # A change that is only planned may be the very one that brings the server back.
         waits = not self.previewing or (self.run_follows and not self.has_pending_changes)
         return min(self.settings.wait_timeout, 600 if waits and not self._is_impatient else 10)
-
-    def _arguments(self) -> dict[str, Any]:
-        given = self.host.current_op_global_arguments
-        return dict(given or pop_global_arguments(self.host.state, self.host, {})[0])

@@ -14,10 +14,16 @@ from pyinfra.context import ctx_host
 
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.runtime.node_names import names_are_distinct
-from pyinfra_kubevirt.runtime.pyinfra_internals.command import take_over_command
+from pyinfra_kubevirt.runtime.pyinfra_internals.command import (
+    inventory_argument,
+    is_verbose,
+    take_over_command,
+)
+from pyinfra_kubevirt.runtime.pyinfra_internals.hosts import reached_hosts
 from pyinfra_kubevirt.runtime.run_summary import log_summary
 from pyinfra_kubevirt.runtime.session import SETTINGS_KEY, SITE_KEY, STAGE_KEY, Session
 from pyinfra_kubevirt.settings import Settings
+from pyinfra_kubevirt.stage_commands import name_inventory
 
 
 class Stage(Protocol):
@@ -47,6 +53,7 @@ def stage(name: str) -> Callable[[Callable[[Settings], None]], Stage]:
                 settings = _admitted(session, name, settings)
                 if not any(isinstance(each, _AtTheEnd) for each in host.state.callback_handlers):
                     host.state.add_callback_handler(_AtTheEnd())
+                    name_inventory(inventory_argument())
                 in_site = not name or session.in_site
                 data = {SETTINGS_KEY: settings, STAGE_KEY: name, SITE_KEY: in_site}
                 with host.deploy(name, arguments, data):
@@ -114,13 +121,13 @@ class _AtTheEnd(BaseStateCallback):
         session = Session.of(host)
         if session.is_worker and session.last_settings is not None:
             _release(session.roster.control_plane)
-        if times := session.stage_seconds:
+        has_changed = any(each.host == host.name for each in session.report.changes)
+        if (times := session.stage_seconds) and (has_changed or is_verbose(state)):
             rows = "".join(f"\n    {name:<28}{seconds:8.1f} s" for name, seconds in times.items())
             host.log(f"Time in each stage:{rows}")
         session.has_ended = True
-        if host in state.activated_hosts and all(
-            Session.of(each).has_ended for each in state.activated_hosts
-        ):
+        reached = reached_hosts(state)
+        if host in reached and all(Session.of(each).has_ended for each in reached):
             log_summary(state)
 
 
@@ -129,6 +136,6 @@ def _release(control_plane: Host) -> None:
 
     pyinfra closes only what it opened, and a sudo helper may be left on that host.
     """
-    if control_plane.connected and control_plane not in control_plane.state.activated_hosts:
+    if control_plane.connected and control_plane not in reached_hosts(control_plane.state):
         control_plane.connected = False
         control_plane.disconnect()

@@ -24,7 +24,9 @@ class HostSettings(Section):
     """Consent, timeouts and waivers."""
 
     allow_reboot: bool = Field(
-        False, description="Let stage 00 reboot the host when its changes need a reboot."
+        False,
+        description="Let stage 00 reboot the host when its changes need a reboot. On OpenShift, "
+        "let it drain and reboot the nodes of the pool.",
     )
     allow_guest_shutdown: bool = Field(
         False,
@@ -105,8 +107,8 @@ class GpuSettings(Section):
     )
     gpu_defaults: bool = Field(
         True,
-        description="Add the built-in GPU names for NVIDIA's plugin, and the built-in vGPU types, "
-        "to those that you set.",
+        description="Use the library's default resource names for NVIDIA's plugin and its default "
+        "vGPU types, as well as `gpu_resource_names` and `vgpu_types`.",
     )
     gpu_proof_image: Image | None = Field(
         None,

@@ -71,7 +71,7 @@ class StorageSettings(Section):
         if "storage_provisioner" in info.data:
             is_nfs = info.data["storage_provisioner"] == "nfs"
             if is_nfs != (export is not None):
-                raise ValueError('expected it and storage_provisioner="nfs" together')
+                raise ValueError('expected both this and storage_provisioner="nfs", or neither')
         return export
 
     @property

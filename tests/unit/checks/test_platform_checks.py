@@ -13,7 +13,6 @@ from pyinfra_kubevirt.host.pci import PciDevice
 from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.objects.cluster import ClusterState
 from pyinfra_kubevirt.objects.labels import MANAGED
-from pyinfra_kubevirt.openshift import check_pools, machine_config
 
 T4, AUDIO, NAME = "10de:1eb8", "10de:10f8", "nvidia.com/gpu-10de-1eb8"
 GPU, SECOND = "0000:01:00.0", "0000:02:00.0"
@@ -37,36 +36,6 @@ def unseen(cluster=None, **data):
 def configured(view, live=None):
     entries = provider_of(view.settings).entries(view)
     return kubevirt.custom_resource(view.settings, live, {view.owner: entries})
-
-
-@pytest.mark.parametrize(
-    ("data", "ids"),
-    [
-        ({"expected_gpu_pci_id": T4}, [AUDIO, T4]),
-        ({"gpu_resource_names": {T4: "a.b/c", "10de:26b9": "a.b/d"}}, [AUDIO, T4, "10de:26b9"]),
-        ({"expected_gpu_pci_id": T4, "gpu_provider": "dra"}, []),
-        (VGPU, []),
-    ],
-)
-def test_the_ids_of_a_machine_config(data, ids):
-    assert machine_config.declared_ids(Settings(openshift_function_ids=AUDIO, **data)) == ids
-
-
-def machine_pool(name, count, **spec):
-    selectors = {
-        "machineConfigSelector": {"matchLabels": {machine_config.ROLE: name}},
-        "nodeSelector": {"matchLabels": {"role": name}},
-    }
-    return obj(name, spec=selectors | spec, status={"machineCount": count})
-
-
-def test_a_pool_that_cannot_take_the_config_is_named():
-    config, node = machine_config.vfio(Settings(), "*", [T4]), obj("gpu1", {"role": "master"})
-    for workers, found in ((0, "machine-pool-empty"), (2, "machine-pool-lacks-node")):
-        pools = [machine_pool("master", 1), machine_pool("worker", workers)]
-        assert codes(check_pools.config_has_nodes(pools, config, node)) == [found]
-    pools = [machine_pool("master", 1), machine_pool("worker", 1, paused=True)]
-    assert codes(check_pools.pools_can_update(pools)) == ["machine-pool-halted"]
 
 
 def test_hyperconverged_takes_one_nodes_vgpu_types_only_beside_a_list_for_all():

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyinfra_kubevirt.disks import volumes
-from pyinfra_kubevirt.disks.growth import SizedDisk, size_is_reachable
+from pyinfra_kubevirt.disks.growth import SizedDisk, needs_shutdown, size_is_reachable
 from pyinfra_kubevirt.objects import merged
 from pyinfra_kubevirt.settings.guest_values import GIB
 from pyinfra_kubevirt.settings.guests import Guest
@@ -43,9 +43,10 @@ def disk(wanted, requested, file=None, noted=None, source="blank", released=Fals
         pytest.param(disk(101, 100, 100), 1, [], id="raised a little"),
         pytest.param(disk(99, 100, 100), 0, ["disk-would-shrink"], id="lowered a little"),
         pytest.param(disk(100, 100, 106), 0, [], id="made larger by CDI"),
-        pytest.param(disk(100, 100, 95), 0, [], id="made smaller by CDI"),
+        pytest.param(disk(100, 100, 95), 5, [], id="made smaller by CDI"),
         pytest.param(disk(100, 100, 300), 0, [], id="grown by hand"),
-        pytest.param(disk(100, 100, 50), 0, [], id="cut to the free room by CDI"),
+        pytest.param(disk(100, 100, 50), 50, [], id="cut to the free room by CDI"),
+        pytest.param(disk(100, 100, 50, released=True), 0, [], id="released, cut by CDI"),
         pytest.param(disk(100, 100, 50, 50), 50, [], id="restored from a smaller backup"),
         pytest.param(disk(100, 95, 95, source="upload"), 0, [], id="found a little smaller"),
         pytest.param(disk(200, 100, capacity=200), 0, [], id="expanded by its storage"),
@@ -65,6 +66,11 @@ def disk(wanted, requested, file=None, noted=None, source="blank", released=Fals
 def test_the_verdict(sized, growth, codes):
     assert sized.growth == growth * GIB
     assert [each.code for each in size_is_reachable(sized) if each.is_error] == codes
+
+
+def test_only_a_size_that_the_user_raised_stops_a_run_whose_guest_is_on():
+    assert needs_shutdown("cad", [disk(200, 100, 100)]).is_error
+    assert not needs_shutdown("cad", [disk(100, 100, 50)]).is_error
 
 
 def test_other_storage_is_named():

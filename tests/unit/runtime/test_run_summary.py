@@ -38,6 +38,13 @@ def test_a_warning_of_many_hosts_is_said_once():
     assert rows(report, "abc")[1:] == [("Warning", "slow: it is slow (on a, b)")]
 
 
+def test_a_warning_has_its_fix_and_a_host_that_did_not_connect_has_its_own_advice():
+    report = RunReport()
+    report.add_finding("a", Finding("old", "it is old", "Restart it.\nOr not.", Severity.WARNING))
+    said = dict(rows(report, "ab", ["b (did not connect)"]))
+    assert said["Fix"] == "Restart it." and "SSH login" in said["Next"]
+
+
 def test_a_change_that_was_cut_short_is_called_neither_done_nor_nothing():
     report = RunReport(unfinished=[INIT])
     assert [label for label, _ in rows(report)] == ["Unfinished", "Next"]
@@ -45,10 +52,10 @@ def test_a_change_that_was_cut_short_is_called_neither_done_nor_nothing():
     assert rows(report) == [("Changed", "02 Kubernetes: The cluster is initialised")]
 
 
-def output(folder, when, what, *flags):
+def output(folder, when, what, *flags, inventory="@local"):
     """What the real pyinfra command prints for one check, which runs no command on @local."""
     (folder / "deploy.py").write_text(DEPLOY.format(when=when, what=what))
-    command = [Path(sys.executable).with_name("pyinfra"), "@local", "deploy.py", *flags]
+    command = [Path(sys.executable).with_name("pyinfra"), inventory, "deploy.py", *flags]
     return subprocess.run(command, cwd=folder, input="\n", capture_output=True, text=True).stderr
 
 
@@ -56,6 +63,13 @@ def test_a_step_that_succeeds_when_retried_is_no_error(tmp_path):
     said = output(tmp_path, "len(tries) == 1", REFUSAL, "-y", "--retry=1", "--retry-delay=0")
     before, summary = said.split("Summary")
     assert "[flaky]" in before and "flaky" not in summary and "Next" not in summary
+
+
+def test_a_fix_names_the_inventory_that_the_command_was_given(tmp_path):
+    (tmp_path / "my hosts.py").write_text("hosts = ['@local']")
+    refusal = "Refusal.of('off', 'it is off', 'pyinfra-kubevirt guest start inventory.py cad')"
+    said = output(tmp_path, "True", refusal, "--dry", inventory="my hosts.py")
+    assert "Fix: pyinfra-kubevirt guest start 'my hosts.py' cad" in said
 
 
 def test_a_run_that_crashes_is_not_summed_up_as_finished(tmp_path):

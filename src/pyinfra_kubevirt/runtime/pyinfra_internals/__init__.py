@@ -1,1 +1,1 @@
-"""All that relies on how pyinfra works inside. Check this folder when its version changes."""
+"""What relies on how pyinfra runs operations. Check this folder when its version changes."""

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import gevent
+from pyinfra.api.arguments import pop_global_arguments
 from pyinfra.api.host import Host
 from pyinfra.api.state import State
 
@@ -21,6 +22,11 @@ def has_failed(host: Host) -> bool:
 
 def failed_hosts(state: State) -> set[Host]:
     return state.failed_hosts
+
+
+def reached_hosts(state: State) -> set[Host]:
+    """Return the hosts that pyinfra has connected to, including those that have failed since."""
+    return state.activated_hosts
 
 
 def mark_failed(host: Host) -> None:
@@ -42,6 +48,20 @@ def current_operation(host: Host) -> str:
     return host.current_op_hash or ""
 
 
+def is_in_operation(host: Host) -> bool:
+    return host.in_op
+
+
+def current_names(host: Host) -> set[str]:
+    """Return the names of the operation that the host is in."""
+    return host.state.get_op_meta(current_operation(host)).names
+
+
+def current_arguments(host: Host) -> dict[str, Any]:
+    """Return the global arguments of the operation that the host is in, or else its defaults."""
+    return dict(host.current_op_global_arguments or pop_global_arguments(host.state, host, {})[0])
+
+
 def will_reach(host: Host, operation: str) -> bool:
     state = host.state
     if not is_taking_part(host):
@@ -56,7 +76,7 @@ def will_reach(host: Host, operation: str) -> bool:
 
 @contextmanager
 def out_of_the_pool(state: State) -> Iterator[None]:
-    """With more hosts than `--parallel`, the one we wait for may be queueing for our place."""
+    """Give up this greenlet's place in the pool, for which the awaited host may be queueing."""
     current: Any = gevent.getcurrent()
     has_place = current in state.pool
     if has_place:

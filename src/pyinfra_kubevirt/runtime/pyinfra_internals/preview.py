@@ -15,6 +15,11 @@ def is_dry() -> bool:
     return "--dry" in sys.argv
 
 
+def has_plan(state: State) -> bool:
+    """Tell whether pyinfra previews the operations. With -y it does not."""
+    return state.check_for_changes
+
+
 def is_followed_by_run(state: State) -> bool:
     """Tell whether pyinfra will offer to run what it previews. Only its arguments say so."""
     return pyinfra.is_cli and state not in _previewed_by_us and _ONLY_PREVIEW.isdisjoint(sys.argv)
