@@ -41,7 +41,7 @@ echo '# ufw'
 grep -ahE '^(ENABLED|DEFAULT_INPUT_POLICY)=' /etc/ufw/ufw.conf /etc/default/ufw
 echo '# ufw rules'; sed -n 's/^### tuple ### //p' /etc/ufw/user.rules
 echo '# unmanaged devices'
-if [ -d /etc/NetworkManager ] || [ -d /usr/lib/NetworkManager ]; then
+if [ -d /etc/NetworkManager/ ] || [ -d /usr/lib/NetworkManager/ ]; then
     # In the order in which NetworkManager reads them.
     files=$(unhidden /usr/lib/NetworkManager/conf.d /run/NetworkManager/conf.d \
         /etc/NetworkManager/conf.d | grep '\.conf$')
