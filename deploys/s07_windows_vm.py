@@ -23,6 +23,7 @@ def windows_vm(settings: Settings) -> None:
     if not settings.builds_cluster:
         preconditions.for_guests(name="The nodes have cards for the guests")
     system_disks.disks(name="Disks")
+    services.expose_at_fixed_addresses(name="Services with fixed addresses")
     services.services(name="Services")
     declared_state.stopped(name="Guests whose state is stopped are off")
     grow_disks.grown(name="Disks of stopped guests have their sizes", of_running_guests=False)

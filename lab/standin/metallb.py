@@ -56,7 +56,8 @@ class MetalLB:
             if notes.get("metallb.io/address-pool", name_of(pool)) == name_of(pool)
             for text in pool["spec"]["addresses"]
         ]
-        if current and any(int(ipaddress.ip_address(current)) in numbers for _, numbers in ranges):
+        is_pooled = current and any(int(ipaddress.ip_address(current)) in n for _, n in ranges)
+        if is_pooled and wanted in (None, current):
             return
         taken = {address_of(other) for other in self.cluster.all("Service")}
         for pool, numbers in ranges:

@@ -1,10 +1,11 @@
-"""Exposes each guest's RDP or SSH port through a Service."""
+"""Exposes each guest's RDP or SSH port, and its further ports, through a Service."""
 
 from collections.abc import Iterator
 
 from pyinfra_kubevirt.addons import metallb
 from pyinfra_kubevirt.addons.required import Part
 from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.guests.check_address import addresses_are_free
 from pyinfra_kubevirt.guests.service import service, service_ref
 from pyinfra_kubevirt.guests.vm import (
     GUEST_LABEL,
@@ -24,14 +25,27 @@ _POOL = Part(
 
 
 @step
+def expose_at_fixed_addresses(session: Session) -> Steps:
+    """Give guests the addresses that they name, before MetalLB hands those to other guests."""
+    guests = [guest for guest in guests_here(session) if guest.address]
+    if wanted := [service(session.settings, guest) for guest in guests]:
+        session.judge(addresses_are_free(wanted, session.objects.list("v1", "Service")))
+        yield from _expose(session, wanted, wait=True)
+
+
+@step
 def services(session: Session) -> Steps:
-    """Expose RDP, or SSH for a Linux guest."""
-    wanted = [service(session.settings, guest) for guest in guests_here(session)]
+    """Expose the guests that name no address."""
+    session.judge(_services_left_behind(session))
+    guests = [guest for guest in guests_here(session) if not guest.address]
+    yield from _expose(session, [service(session.settings, each) for each in guests], wait=False)
+
+
+def _expose(session: Session, wanted: list[Object], *, wait: bool) -> Steps:
     balanced = [Ref.of(each) for each in wanted if each["spec"]["type"] == "LoadBalancer"]
     if balanced and not session.is_planned(_POOL.absent.code):
         require(session, _POOL)
-    session.judge(_services_left_behind(session))
-    yield from converge(session, claimable(session, wanted), wait=False)
+    yield from converge(session, claimable(session, wanted), wait=wait)
     for each in wanted:
         if Ref.of(each) in balanced:
             yield from _close_node_port(session, each)

@@ -38,9 +38,10 @@ SOURCES = [
 ]
 OPTIONS = [
     {"virtio": False, "tpm": True, "gpus": 0, "expose": "none"},
-    {"virtio": True, "gpus": 2, "hide_kvm": True, "expose": "node-port"},
+    {"virtio": True, "gpus": 2, "hide_kvm": True, "expose": "node-port", "ports": [8]},
     {
         "source_ranges": "192.0.2.0/24",
+        "ports": [22, "3389/udp", "47998-48000/udp"],
         "disks": [
             {"name": "data", "size": "500Gi"},
             {"name": "old-photos", "image_url": "https://example.org/photos.qcow2"},

@@ -131,7 +131,8 @@ def test_status_shows_the_nodes_the_cards_and_the_guest(rig):
     assert (guest["name"], guest["state"], guest["node"]) == ("vms/windows", "Running", "left")
     assert [(disk["name"], disk["state"]) for disk in guest["disks"]] == [("windows-disk", "Bound")]
     address = nodes["left"]["address"]
-    assert guest["connect"] == [{"protocol": "RDP", "address": address, "port": port}]
+    way_in = {"protocol": "RDP", "address": address, "port": port, "guest_port": 3389}
+    assert guest["connect"] == [way_in]
     text = command(rig, "status", rig.inventory()).stdout
     assert re.search(rf"vms/windows +Running +left +windows-disk \(\d.* RDP {address}:{port}", text)
 

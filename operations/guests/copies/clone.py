@@ -49,7 +49,7 @@ def clone_guest(session: Session, name: str, clone_name: str) -> Steps:
     downtime.wait_until_as_before(session, old)
     advice = "Run deploys/site.py for its Service"
     if declared(session, clone_name) is None:
-        entry = new_name.entry_for(session, name, clone_name, state="stopped")
+        entry = new_name.entry_for(session, name, clone_name, state="stopped", address=None)
         advice += f", after you add this to guests: {entry}"
     session.log(f"Guest {clone_name} is stopped. {advice}")
 

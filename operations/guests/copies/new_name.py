@@ -103,6 +103,8 @@ def _secrets(session: Session, old: GuestStorage, name: str) -> dict[str, Object
     }
 
 
-def entry_for(session: Session, old: str, new: str, **changes: str) -> str:
+def entry_for(session: Session, old: str, new: str, **changes: str | None) -> str:
+    """Return the old guest's entry under the new name. A change to None drops that key."""
     entry = entry_of(declared(session, old))
-    return entry_shown(entry and entry | changes, new)
+    changed = {key: value for key, value in (entry | changes).items() if value is not None}
+    return entry_shown(entry and changed, new)

@@ -9,6 +9,7 @@ from pyinfra_kubevirt.settings.guest_values import size_shown
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import groupby
 
 import click
 
@@ -123,9 +124,28 @@ def _size_or_state(disk: Object) -> str:
 
 def _guest_cells(guest: Object) -> list[str | None]:
     disks = (f"{disk['name']} ({_size_or_state(disk)})" for disk in guest["disks"])
-    ways_in = ("{protocol} {address}:{port}".format(**each) for each in guest["connect"])
+    ways_in = _ways_in(guest["connect"])
     lists = [", ".join(each) for each in (disks, guest["addresses"], ways_in)]
     return [guest["name"], guest["state"], guest["node"], *lists]
+
+
+def _ways_in(endpoints: Sequence[Object]) -> Iterator[str]:
+    """Name each address once, and join neighbouring ports into ranges."""
+
+    def run_of(numbered: tuple[int, Object]) -> tuple[object, ...]:
+        place, each = numbered
+        is_same = each["port"] == each["guest_port"]
+        return each["protocol"], each["address"], each["port"] - place, -1 if is_same else place
+
+    named = None
+    for _, run in groupby(enumerate(endpoints), run_of):
+        first, *others = (each for _, each in run)
+        ports = "-".join(str(each["port"]) for each in (first, *others[-1:]))
+        is_further = first["protocol"] in ("TCP", "UDP")
+        where = "" if is_further and first["address"] == named else f"{first['address']}:"
+        is_moved = is_further and first["port"] != first["guest_port"]
+        yield f"{first['protocol']} {where}{ports}" + f" (to {first['guest_port']})" * is_moved
+        named = first["address"]
 
 
 def _backup_cells(guest: Object) -> list[str | None]:

@@ -1,6 +1,7 @@
 """The nodes, cards and guests of a cluster as plain data, for `pyinfra-kubevirt status`."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 
 from pyinfra_kubevirt.disks.vm_volumes import volumes_of
 from pyinfra_kubevirt.disks.volumes import SIZE, note
@@ -120,4 +121,4 @@ def _endpoints(cluster: ClusterState, vm: Object, node_address: str | None) -> I
         if is_beside and selector and selector.items() <= labels.items():
             for port in service["spec"].get("ports", []):
                 if found := outside_endpoint(service, port, node_address):
-                    yield {"protocol": found.protocol, "address": found.address, "port": found.port}
+                    yield asdict(found) | {"guest_port": port.get("targetPort", port["port"])}

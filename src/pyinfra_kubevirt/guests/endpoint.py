@@ -17,7 +17,7 @@ class Endpoint:
 
 def outside_endpoint(service: Object, port: Object, node_address: str | None) -> Endpoint | None:
     """Return where one port of a Service is reached, or None if it has no outside address."""
-    protocol = str(port.get("name") or port["protocol"]).upper()
+    protocol = str(port.get("name") or port["protocol"]).upper().removesuffix(f"-{port['port']}")
     if service["spec"]["type"] == "NodePort":
         return Endpoint(protocol, node_address, port["nodePort"]) if node_address else None
     ingress: list[Object] = dig(service, "status", "loadBalancer", "ingress", default=[])

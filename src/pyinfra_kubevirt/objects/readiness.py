@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from pyinfra_kubevirt.objects import Object, condition, dig, is_true
+from pyinfra_kubevirt.objects.load_balancer import assigned_addresses, requested_addresses
 from pyinfra_kubevirt.objects.run_state import is_meant_to_be_off
 from pyinfra_kubevirt.objects.status import (
     Status,
@@ -150,6 +151,9 @@ def _service(service: Object) -> Status:
     needs_address = dig(service, "spec", "type") == "LoadBalancer"
     if needs_address and not dig(service, "status", "loadBalancer", "ingress"):
         return progressing("no load balancer address yet")
+    lacking = {*requested_addresses(service)} - {*assigned_addresses(service)}
+    if needs_address and lacking:
+        return progressing(f"its address is not yet {', '.join(sorted(lacking))}")
     return ready()
 
 

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from ipaddress import IPv4Address
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, ValidationInfo, field_validator
 
 from pyinfra_kubevirt.settings import guest_values as values
-from pyinfra_kubevirt.settings.cluster import AddonSettings
+from pyinfra_kubevirt.settings.cluster import AddonSettings, address_span
 from pyinfra_kubevirt.settings.further_disks import FurtherDisk, FurtherDisks
+from pyinfra_kubevirt.settings.guest_ports import Address, Ports
 from pyinfra_kubevirt.settings.image_keys import IMAGE_KEYS, HasImage
 from pyinfra_kubevirt.settings.ssh_keys import drops_default_user, with_ssh_keys
 from pyinfra_kubevirt.settings.user_data import MOST_BYTES
@@ -64,6 +66,19 @@ def _check_exposure(expose: str, ranges: tuple[str, ...], earlier: Mapping[str, 
         )
 
 
+def _check_address(expose: str, address: IPv4Address | None, earlier: Mapping[str, Any]) -> None:
+    # The pool is missing from `earlier` if it failed its own validation.
+    if address is None or (pool := earlier.get("metallb_addresses")) is None:
+        return
+    if expose in ("node-port", "none") or not pool:
+        raise ValueError(
+            "a fixed address is a load balancer's: set metallb_addresses, and let expose be auto "
+            "or load-balancer"
+        )
+    if not any(first <= address <= last for first, last in map(address_span, pool)):
+        raise ValueError(f"the address {address} is not in metallb_addresses ({', '.join(pool)})")
+
+
 class Guest(HasImage):
     """One virtual machine: an entry of `guests`, or the `windows_vm_*` keys taken together."""
 
@@ -91,6 +106,8 @@ class Guest(HasImage):
     timezone: values.Timezone = "UTC"
     shutdown_grace: values.ShutdownGrace = 3600
     source_ranges: values.SourceRanges = ()
+    ports: Ports = ()
+    address: Address = None
     expose: values.Expose = "auto"
     sysprep: values.Sysprep = None
     cloud_init: values.CloudInit = None
@@ -173,6 +190,8 @@ class GuestSettings(AddonSettings):
     windows_vm_timezone: values.Timezone = _default("timezone")
     windows_vm_shutdown_grace: values.ShutdownGrace = _default("shutdown_grace")
     windows_vm_source_ranges: values.SourceRanges = _default("source_ranges")
+    windows_vm_ports: Ports = ()
+    windows_vm_address: Address = None
     windows_vm_expose: values.Expose = Field(default=_default("expose"), validate_default=True)
     windows_vm_sysprep: values.Sysprep = None
     windows_vm_ssh_keys: values.SshKeys = ()
@@ -217,18 +236,23 @@ class GuestSettings(AddonSettings):
     @classmethod
     def _can_be_exposed(cls, expose: str, info: ValidationInfo) -> str:
         _check_exposure(expose, info.data.get("windows_vm_source_ranges", ()), info.data)
+        _check_address(expose, info.data.get("windows_vm_address"), info.data)
         return expose
 
     @field_validator("guests")
     @classmethod
     def _fit_together(cls, guests: tuple[Guest, ...], info: ValidationInfo) -> tuple[Guest, ...]:
         names = Counter(guest.name for guest in guests)
+        addresses = Counter(guest.address for guest in guests)
         if any(info.data.get(_FLAT + key) for key in IMAGE_KEYS):
             names[info.data.get("windows_vm_name", "")] += 1
+            addresses[info.data.get("windows_vm_address")] += 1
         faults = [f"two guests are named {name}" for name, count in names.items() if count > 1]
+        faults += [f"two guests have the address {a}" for a, n in addresses.items() if a and n > 1]
         for guest in guests:
             try:
                 _check_exposure(guest.expose, guest.source_ranges, info.data)
+                _check_address(guest.expose, guest.address, info.data)
             except ValueError as error:
                 faults.append(f"{guest.name}: {error}")
         if faults:
