@@ -222,3 +222,5 @@ def test_stage_14_gives_a_new_disk_and_keeps_the_rest(target, cards, marks):
     succeeded(target.pyinfra("s14_windows_vm_reimport", "--data", f"confirm_reimport={VM_NAME}"))
     assert target.in_vm(READ_MARKS).split() == ["no-file", *marks[1:]]
     assert_the_vm_has_a_card(target, cards)
+    # The lab may be switched off next, which would leave the VM's new SSH host keys empty.
+    target.in_vm("sync")
