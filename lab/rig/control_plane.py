@@ -104,7 +104,7 @@ class ApiServer:
     def _run(self, program: str, flags: Mapping[str, object]) -> "subprocess.Popen[bytes]":
         words = [f"--{flag}={value}" for flag, value in flags.items()]
         # An environment of their own keeps any proxy out. Several rigs share the processors, so
-        # one thread each and fewer collections cost the least.
+        # each program gets one thread and collects garbage less often.
         env = {"GOGC": "200", "GOMAXPROCS": "1"}
         return self.launch(program, self.bin / program, *words, env=env)
 

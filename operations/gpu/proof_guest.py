@@ -72,8 +72,9 @@ def tear_down_after_failure(session: Session) -> None:
 
 def _ours(session: Session, api_version: str, kind: str) -> list[Ref]:
     """Return the proof objects of this host's nodes only. Another host may be mid-proof."""
-    found = session.objects.list(api_version, kind, proof_record.NAMESPACE)
-    names = set(map(proof_record.short_name, session.node_names if found else ()))
+    if not (found := session.objects.list(api_version, kind, proof_record.NAMESPACE)):
+        return []
+    names = set(map(proof_record.short_name, session.node_names))
     return [
         Ref.of(o) for o in found if dig(o, "metadata", "labels", proof_record.NODE_LABEL) in names
     ]

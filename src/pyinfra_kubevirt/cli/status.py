@@ -9,7 +9,6 @@ from pyinfra_kubevirt.settings.guest_values import size_shown
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from itertools import groupby
 
 import click
 
@@ -131,21 +130,35 @@ def _guest_cells(guest: Object) -> list[str | None]:
 
 def _ways_in(endpoints: Sequence[Object]) -> Iterator[str]:
     """Name each address once, and join neighbouring ports into ranges."""
-
-    def run_of(numbered: tuple[int, Object]) -> tuple[object, ...]:
-        place, each = numbered
-        is_same = each["port"] == each["guest_port"]
-        return each["protocol"], each["address"], each["port"] - place, -1 if is_same else place
-
     named = None
-    for _, run in groupby(enumerate(endpoints), run_of):
-        first, *others = (each for _, each in run)
-        ports = "-".join(str(each["port"]) for each in (first, *others[-1:]))
+    for first, *others in _ranges(endpoints):
+        ports = f"{first['port']}-{others[-1]['port']}" if others else first["port"]
+        # RDP and SSH always get their address, since people copy those.
         is_further = first["protocol"] in ("TCP", "UDP")
         where = "" if is_further and first["address"] == named else f"{first['address']}:"
-        is_moved = is_further and first["port"] != first["guest_port"]
-        yield f"{first['protocol']} {where}{ports}" + f" (to {first['guest_port']})" * is_moved
+        target = f" (to {first['guest_port']})" if is_further and _is_remapped(first) else ""
+        yield f"{first['protocol']} {where}{ports}{target}"
         named = first["address"]
+
+
+def _ranges(endpoints: Sequence[Object]) -> list[list[Object]]:
+    ranges: list[list[Object]] = []
+    for each in endpoints:
+        if ranges and _continues(ranges[-1][-1], each):
+            ranges[-1].append(each)
+        else:
+            ranges.append([each])
+    return ranges
+
+
+def _continues(last: Object, endpoint: Object) -> bool:
+    is_alike = all(last[key] == endpoint[key] for key in ("protocol", "address"))
+    is_next = endpoint["port"] == last["port"] + 1
+    return is_alike and is_next and not (_is_remapped(last) or _is_remapped(endpoint))
+
+
+def _is_remapped(endpoint: Object) -> bool:
+    return bool(endpoint["port"] != endpoint["guest_port"])
 
 
 def _backup_cells(guest: Object) -> list[str | None]:

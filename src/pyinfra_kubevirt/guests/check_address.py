@@ -10,9 +10,10 @@ from pyinfra_kubevirt.objects.load_balancer import assigned_addresses, requested
 def addresses_are_free(wanted: Sequence[Object], live: Sequence[Object]) -> Iterator[Finding]:
     """Refuse an address that another Service has, unless this run gives that Service another.
 
-    MetalLB would take the guest's present address away, and then give it none.
+    Each Service in `wanted` asks for an address. MetalLB would take the guest's present address
+    away, and then give it none.
     """
-    moving = {Ref.of(each) for each in wanted if requested_addresses(each)}
+    moving = set(map(Ref.of, wanted))
     holders = {
         address: Ref.of(each)
         for each in live

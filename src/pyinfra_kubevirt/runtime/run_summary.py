@@ -12,8 +12,6 @@ from pyinfra_kubevirt.runtime.pyinfra_internals.preview import has_plan, is_dry
 from pyinfra_kubevirt.runtime.run_report import RunReport
 from pyinfra_kubevirt.stage_commands import runnable
 
-_UNREACHED = "(did not connect)"
-
 
 def log_summary(state: State) -> None:
     report, is_preview = RunReport.of(state), not state.is_executing
@@ -27,23 +25,27 @@ def log_summary(state: State) -> None:
                 if host.name in names:
                     report.add_finding(host.name, finding)
     hosts = [host.name for host in state.inventory if state.is_host_in_limit(host)]
-    failed = [
-        host.name if host in reached_hosts(state) else f"{host.name} {_UNREACHED}"
-        for host in failed_hosts(state)
-    ]
-    logger.info(run_summary(report, hosts, failed, is_preview=is_preview))
+    failed = [host.name for host in failed_hosts(state)]
+    unreached = [host.name for host in failed_hosts(state) if host not in reached_hosts(state)]
+    logger.info(run_summary(report, hosts, failed, is_preview=is_preview, unreached=unreached))
 
 
 def run_summary(
-    report: RunReport, hosts: Collection[str], failed: Collection[str], *, is_preview: bool
+    report: RunReport,
+    hosts: Collection[str],
+    failed: Collection[str],
+    *,
+    is_preview: bool,
+    unreached: Collection[str] = (),
 ) -> str:
     """Return the summary. Hosts are named only if the run has more than one."""
+    shown = [f"{name} (did not connect)" if name in unreached else name for name in failed]
     lines = ["Summary"]
-    lines += (_row(*row) for row in _outcome(report, len(hosts) > 1, failed, is_preview))
+    lines += (_row(*row) for row in _outcome(report, len(hosts) > 1, shown, is_preview))
     for host in (each for each in hosts if report.facts.get(each)):
         lines += [f"  {host}"] if len(hosts) > 1 else []
         lines += (_row(*row) for row in report.facts[host])
-    if failed and all(name.endswith(_UNREACHED) for name in failed):
+    if failed and all(name in unreached for name in failed):
         lines.append(_row("Next", "Check the address and the SSH login, then run this again."))
     elif failed:
         lines.append(_row("Next", "Apply the fix under each error above, then run this again."))
