@@ -6,7 +6,7 @@ READY := .venv/.synced
 # Tests start the real pyinfra command hundreds of times, and it is slow to compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup rig-tools lint test test-faults test-guests test-lab test-lab-full test-lab-join test-real test-real-copies demo demo-real demo-quick bench docs
+.PHONY: setup rig-tools lint test test-faults test-guests test-lab test-lab-full test-lab-join test-lab-workstation test-real test-real-workstation test-real-copies demo demo-real demo-quick bench docs
 
 setup: $(READY)
 
@@ -44,11 +44,17 @@ test-lab-full: setup
 test-lab-join: setup
 	$(BIN)/pytest -m lab_join -s tests/lab $(ARGS)
 
+test-lab-workstation: setup
+	$(BIN)/pytest -m lab_workstation -x -s -v --durations=0 tests/lab $(ARGS)
+
 test-real: setup
 	$(BIN)/pytest -m real -x -s -v --durations=0 tests/real $(ARGS)
 
 test-real-copies: setup
 	$(BIN)/pytest -m real_copies -x -s -v --durations=0 tests/real $(ARGS)
+
+test-real-workstation: setup
+	$(BIN)/pytest -m real_workstation -x -s -v --durations=0 tests/real $(ARGS)
 
 demo-real: setup
 	$(BIN)/python -m lab.real demo

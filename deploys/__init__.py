@@ -17,6 +17,7 @@ with garbage_collection_paused():
     from pyinfra_kubevirt.deploys.s09_metrics_server import metrics_server
     from pyinfra_kubevirt.deploys.s10_windows_vm_runtime import windows_vm_runtime
     from pyinfra_kubevirt.deploys.s11_lifecycle_validation import lifecycle_validation
+    from pyinfra_kubevirt.deploys.s12_lan import lan
     from pyinfra_kubevirt.deploys.s13_metallb import metallb
     from pyinfra_kubevirt.deploys.s14_windows_vm_reimport import windows_vm_reimport
     from pyinfra_kubevirt.deploys.site import site
@@ -26,6 +27,7 @@ __all__ = [
     "host",
     "kubernetes",
     "kubevirt",
+    "lan",
     "lifecycle_validation",
     "metallb",
     "metrics_server",

@@ -3,6 +3,7 @@
 from pyinfra.context import ctx_host
 
 from pyinfra_kubevirt.operations.disks import kept
+from pyinfra_kubevirt.operations.host import bridge, network_change
 from pyinfra_kubevirt.operations.reset import keep_disks, leave_cluster, restore_host
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
@@ -22,10 +23,13 @@ def reset(settings: Settings) -> None:
     leave_cluster.worker_left(name="Workers have left the cluster")
     leave_cluster.kubevirt_removed(name="KubeVirt is uninstalled")
     leave_cluster.cluster_removed(name="The cluster is gone")
+    restore_host.huge_pages_freed(name="The guests' huge pages are free")
     restore_host.files_restored(name="The host's files are as they were before the install")
     restore_host.packages_removed(name="Packages that this library installed are gone")
     restore_host.binding_removed(name="The next boot leaves the cards to the host")
     restore_host.grub_restored(name="GRUB is as it was")
+    network_change.none_is_pending(name="No change of the network is half done")
+    bridge.removed(name="The host's network is as it was")
     kept.delete_if_confirmed(name="Disks are kept, or deleted if that was asked")
     restore_host.record_closed(name="Nothing else from this library is left")
 

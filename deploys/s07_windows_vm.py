@@ -1,11 +1,12 @@
 """Stage 07: the guests, their disks and their RDP Services."""
 
-from pyinfra_kubevirt.checks.host import BINDING
+from pyinfra_kubevirt.checks.host import BINDING, WORKSTATION
 from pyinfra_kubevirt.operations.guests import (
     create,
     declared_state,
     endpoints,
     grow_disks,
+    hardware,
     services,
     system_disks,
 )
@@ -18,7 +19,12 @@ from pyinfra_kubevirt.settings import Settings
 def windows_vm(settings: Settings) -> None:
     """Stage 07: copy each guest a disk from its golden volume, and boot it with its cards."""
     create.configured(name="A guest is configured")
-    verify.host_and_guests(name="Cards are on their driver, and the guests fit", checks=BINDING)
+    verify.host_and_guests(
+        name="Cards are on their driver, and the guests fit", checks=(*BINDING, *WORKSTATION)
+    )
+    if any(guest.lan or guest.uses_host_hardware for guest in settings.declared_guests):
+        hardware.offered(name="The node offers the guests' devices, CPUs and huge pages")
+        hardware.lan_networks(name="The LAN's networks are defined")
     preconditions.room_for_guests(name="The cluster has memory and CPU for the guests")
     if not settings.builds_cluster:
         preconditions.for_guests(name="The nodes have cards for the guests")

@@ -9,6 +9,7 @@ from pyinfra_kubevirt.deploys.s06_gpu import gpu
 from pyinfra_kubevirt.deploys.s07_windows_vm import windows_vm
 from pyinfra_kubevirt.deploys.s08_validation import validation
 from pyinfra_kubevirt.deploys.s09_metrics_server import metrics_server
+from pyinfra_kubevirt.deploys.s12_lan import lan
 from pyinfra_kubevirt.deploys.s13_metallb import metallb
 from pyinfra_kubevirt.operations.common import bundles
 from pyinfra_kubevirt.operations.site import prefetch
@@ -30,6 +31,8 @@ def site(settings: Settings) -> None:
     gpu(settings)
     if settings.metrics_server:
         metrics_server(settings)
+    if settings.uses_lan:
+        lan(settings)
     if settings.metallb_addresses:
         metallb(settings)
     if settings.has_guests:

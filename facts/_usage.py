@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from pyinfra_kubevirt.facts._script import Sections, pairs
 from pyinfra_kubevirt.facts.pci import addresses_in
+from pyinfra_kubevirt.host.numa import cpus_in
 from pyinfra_kubevirt.host.pci import PciDevice
 from pyinfra_kubevirt.host.state import Holder
 
@@ -16,6 +17,12 @@ _NODE_FOLDERS = {
     "sound": "/dev/snd",
     "graphics": "/dev",
     "vfio-dev": "/dev/vfio/devices",
+}
+_USB_PORT = re.compile(r"/(\d+-[\d.]+)(?=/)")
+_MEMBERSHIPS = {
+    "LVM2_member": "an LVM volume",
+    "linux_raid_member": "a member of an md array",
+    "zfs_member": "a member of a ZFS pool",
 }
 
 
@@ -39,12 +46,16 @@ class Usage:
                     self._encrypted.add(device)
 
     def uses(self) -> dict[str, tuple[str, ...]]:
-        """Return what the host would lose with each PCI function, by the function's address."""
+        """Return what the host would lose with each device, by its PCI address or USB port."""
+        active = self._traced([*self._disks_in_use(), *self._interfaces_in_use()])
+        return self._traced(self._memberships()) | active
+
+    def _traced(self, used: Iterable[tuple[str, str]]) -> dict[str, tuple[str, ...]]:
         uses: dict[str, dict[str, None]] = defaultdict(dict)
-        for device, use in (*self._disks_in_use(), *self._interfaces_in_use()):
-            for layer in self._stack(device):
-                for address in addresses_in(self._paths.get(layer, "")):
-                    uses[address][use] = None
+        for device, use in used:
+            for path in (self._paths.get(layer, "") for layer in self._stack(device)):
+                for place in (*addresses_in(path), *_USB_PORT.findall(path)):
+                    uses[place][use] = None
         return {address: tuple(found) for address, found in uses.items()}
 
     def root_is_encrypted(self) -> bool:
@@ -71,7 +82,8 @@ class Usage:
                 continue
             command = processes.get(f"/proc/{match[1]}/comm", "a process")
             guest = processes.get(f"/proc/{match[1]}/cmdline", "").split(",")[0]
-            holder = Holder(int(match[1]), command, node, guest.removeprefix("guest="))
+            cpus = cpus_in(processes.get(f"/proc/{match[1]}/status", "").partition(":")[2])
+            holder = Holder(int(match[1]), command, node, guest.removeprefix("guest="), cpus)
             for address in behind[node]:
                 holders[address].append(holder)
         return {address: tuple(found) for address, found in holders.items()}
@@ -126,6 +138,21 @@ class Usage:
                 yield self._known_as.get(number) or self._block(source), use
         for line in self._seen["swaps"]:
             yield self._block(line.split()[0]), "swap"
+
+    def _memberships(self) -> Iterator[tuple[str, str]]:
+        """Yield what the host depends on although nothing is mounted or addressed there now."""
+        for name, kind in pairs(self._seen["block members"], " "):
+            yield f"block/{name}", _MEMBERSHIPS.get(kind, "a member of a RAID array")
+        for source in self._seen["fstab devices"]:
+            yield self._block(source), "a filesystem in /etc/fstab"
+        for line in self._seen["stacks"]:
+            match line.split("/")[2:]:
+                case ["class", "block", upper, "slaves", lower] if lower != "*":
+                    yield f"block/{lower}", f"a part of /dev/{upper}"
+                case ["class", "net", upper, lower] if lower != "lower_*":
+                    yield f"net/{upper}", f"the interface {upper}"
+        for pool in (name for name in self._below if name.startswith("zfs/")):
+            yield pool, _MEMBERSHIPS["zfs_member"]
 
     def _interfaces_in_use(self) -> Iterator[tuple[str, str]]:
         for line in (*self._seen["routes"], *self._seen["routes6"]):

@@ -10,7 +10,7 @@ from pyinfra.api.facts import FactBase
 
 from pyinfra_kubevirt.facts._script import Sections, pairs, script, sections
 from pyinfra_kubevirt.host.listings.lspci import device_names
-from pyinfra_kubevirt.host.pci import ADDRESS, Bar, PciDevice
+from pyinfra_kubevirt.host.pci import ADDRESS, Bar, PciDevice, PcieLink
 
 _IORESOURCE_MEM = 0x200
 _IORESOURCE_UNSET = 0x20000000
@@ -42,7 +42,7 @@ def parse_devices(seen: Sections) -> dict[str, PciDevice]:
             files[match[1]][match[2]] = match[3].strip()
     for path, target in pairs(seen["pci links"], " "):
         address, _, name = path.partition("/")
-        files[address][name or "path"] = target
+        files[address].setdefault(name or "path", target)
     for address, digits in pairs(seen["pci headers"], " "):
         files[address]["header"] = digits
 
@@ -81,12 +81,24 @@ def parse_devices(seen: Sections) -> dict[str, PciDevice]:
             responds=set(header) != {0xFF} if header else None,
             is_locked=address == locked,
             power_state=file.get("power_state", ""),
+            numa_node=int(file["numa_node"]) if file.get("numa_node", "").isdigit() else None,
+            link=_link(file),
         )
     return devices
 
 
 def _leaf(link: str | None) -> str | None:
     return link.rstrip("/").rpartition("/")[2] if link else None
+
+
+def _link(file: dict[str, str]) -> PcieLink | None:
+    names = ("current_link_width", "max_link_width", "current_link_speed", "max_link_speed")
+    width, top_width, speed, top_speed = (
+        float(found[0]) if (found := re.match(r"\d+(\.\d+)?", file.get(name, ""))) else 0
+        for name in names
+    )
+    # A function that is powered off reads as all ones.
+    return PcieLink(int(width), int(top_width), speed, top_speed) if 0 < top_width <= 32 else None
 
 
 def _modules(aliases: list[list[str]], modalias: str) -> tuple[str, ...]:
@@ -100,7 +112,10 @@ def _bars(file: dict[str, str], header: bytes) -> Iterator[Bar]:
             start, end, flags = (int(number, 16) for number in line.split())
             if flags & _IORESOURCE_MEM:
                 placed = start if start and not flags & _IORESOURCE_UNSET else None
-                yield Bar(index, placed, end - start + 1, f"resource{index}_resize" in file)
+                sizes = file.get(f"resource{index}_resize")
+                # Each bit stands for a size that the BAR can have, from 1 MiB upwards.
+                largest = (1 << int(sizes or "0", 16).bit_length() >> 1) << 20
+                yield Bar(index, placed, end - start + 1, sizes is not None, largest)
         elif index in declared:
             # The kernel may blank a window that it failed to place; the card still asks for it.
             yield Bar(index, None, 0)

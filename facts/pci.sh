@@ -1,6 +1,9 @@
 if cd /sys/bus/pci/devices; then
     echo '# pci attributes'
-    grep -aH . */class */vendor */device */boot_vga */reset_method */power_state */modalias
+    grep -aH . */class */vendor */device */boot_vga */reset_method */power_state */modalias \
+        */numa_node */resource?_resize
+    for class in $(grep -lE '^0x(03|1200|0604)' */class); do echo "${class%/*}"/*_link_*; done |
+        xargs -r grep -aH .
     # These take the device's lock, which a hung unbind never frees. The reader could not be
     # killed then, so it is left behind.
     { grep --line-buffered -aH '' */driver_override */sriov_numvfs & } | timeout 10 cat ||

@@ -10,7 +10,7 @@ from ipaddress import IPv4Address, IPv4Network
 from cryptography.x509 import load_pem_x509_certificate
 from pyinfra.api.facts import FactBase
 
-from pyinfra_kubevirt.facts import _surroundings
+from pyinfra_kubevirt.facts import _surroundings, _workstation
 from pyinfra_kubevirt.facts._containerd import parse_containerd
 from pyinfra_kubevirt.facts._script import Sections, pairs, script, sections
 from pyinfra_kubevirt.facts._usage import Usage
@@ -39,7 +39,7 @@ class HostSnapshot(FactBase[HostState]):
 
     def command(self, inventory_name: str = "", role: Role = Role.ALONE) -> str:
         self._inventory_name, self._role = inventory_name, role
-        return script("pci", "mdev", "residue", "surroundings", "snapshot")
+        return script("pci", "mdev", "residue", "surroundings", "workstation", "snapshot")
 
     def process(self, output: Iterable[str]) -> HostState:
         seen = sections(output)
@@ -65,6 +65,8 @@ class HostSnapshot(FactBase[HostState]):
             cpu_flags=frozenset(cpu.get("flags", "").split()),
             memory_bytes=int(seen["memory"][0]) * 1024 if seen["memory"] else None,
             cpu_count=int(_first(seen["processors"]) or 0) or None,
+            threads_of_a_core=_workstation.threads_of_a_core(seen),
+            numa_nodes=dict(_workstation.numa_nodes(seen)),
             has_kvm="/dev/kvm" in present,
             cmdline=tuple(values.get("/proc/cmdline", "").split()),
             next_cmdline=entry.options if entry else None,
@@ -81,6 +83,7 @@ class HostSnapshot(FactBase[HostState]):
             lacks_vfio_nodes=_surroundings.lacks_vfio_nodes(seen, kernel),
             nvidia_reloaders=_surroundings.nvidia_reloaders(seen),
             devices=devices,
+            usb_devices=tuple(_workstation.usb_devices(seen)),
             mdev_types=tuple(each for each in parse_types(seen) if each.parent in devices),
             vgpu_profiles={at: each for at, each in parse_profiles(seen).items() if at in devices},
             direct_mapped_groups=frozenset(int(p.split("/")[-2]) for p in seen["direct groups"]),
@@ -93,6 +96,8 @@ class HostSnapshot(FactBase[HostState]):
             recorded=_recorded(seen["record"]),
             routes=tuple(_routes(seen["routes"])),
             interface_addresses=tuple(_addresses(seen["addresses"])),
+            interfaces=dict(_workstation.interfaces(seen)),
+            forwarding_rules=tuple(seen["forwarding"]),
             ufw=_surroundings.ufw(seen),
             unmanaged_devices=_surroundings.unmanaged_devices(seen),
             filesystems=dict(_surroundings.filesystems(seen)),
@@ -182,4 +187,6 @@ def _node(seen: Sections, values: dict[str, str], present: set[str]) -> Node:
         fstab_swap=tuple(seen["fstab swap"]),
         inotify_instances=int(instances) if instances else None,
         eviction=_surroundings.eviction_settings(seen),
+        reserves=_workstation.kubelet_reserves(seen),
+        cpu_policy=_workstation.cpu_policy(seen),
     )

@@ -45,6 +45,7 @@ if [ -n "$open" ]; then
     # Only the name of a VM: the rest of a command line can hold secrets.
     for file in $(printf '%s\n' "$open" | sed -n 's,/fd /dev/vfio/.*,/cmdline,p' | sort -u); do
         echo "$file:$(timeout 5 sed -zn '/^-name$/ { n; p; q }' "$file" | tr -d '\0')"
+        grep -aH '^Cpus_allowed_list' "${file%/*}/status"
     done
 fi
 echo '# nvidia minors'; grep -aH '^Device Minor' /proc/driver/nvidia/gpus/*/information

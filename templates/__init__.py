@@ -3,9 +3,7 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pyinfra_kubevirt.host import paths
-from pyinfra_kubevirt.host.files import File
-
-_HEADER = "# Written by pyinfra-kubevirt. Its next run undoes any edit."
+from pyinfra_kubevirt.host.files import HEADER, File
 
 _environment = Environment(
     loader=PackageLoader("pyinfra_kubevirt.templates", ""),
@@ -17,4 +15,4 @@ _environment = Environment(
 
 def render(name: str, mode: int = 0o644, **values: object) -> File:
     template = _environment.get_template(f"{name}.j2")
-    return File.of(template.render(header=_HEADER, paths=paths, **values), mode)
+    return File.of(template.render(header=HEADER, paths=paths, **values), mode)

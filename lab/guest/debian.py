@@ -12,16 +12,17 @@ DEFAULT_MIRROR = "http://deb.debian.org/debian"
 
 SYSTEM = """
     systemd systemd-sysv dbus udev kmod procps iproute2 openssh-server sudo e2fsprogs zstd
-    linux-image-amd64 initramfs-tools grub-pc-bin grub2-common
+    linux-image-amd64 initramfs-tools grub-pc-bin grub2-common netplan.io
 """.split()  # noqa: SIM905
 # The stand-ins run on these. The product uses none of them.
 STAND_IN = """
     python3 python3-yaml python3-cryptography python3-grpcio qemu-utils openssl bubblewrap tzdata
+    dnsmasq-base
 """.split()  # noqa: SIM905
 # Downloaded with their dependencies and left uninstalled, for the guest's own apt mirror.
 INSTALLABLE = """
     containerd runc containernetworking-plugins curl gpg ca-certificates conntrack iptables
-    nftables socat ethtool pciutils restic
+    nftables socat ethtool pciutils restic lvm2
 """.split()  # noqa: SIM905
 # Unpacked into container images.
 IMAGE_PARTS = ["etcd-server", "busybox-static", "libc6"]

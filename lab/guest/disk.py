@@ -11,6 +11,7 @@ HOSTNAME = "lab"
 USER = "lab"
 ADDRESS = "10.0.2.15"
 MAC = "52:54:00:12:34:56"
+NETPLAN_FILE = "etc/netplan/50-lab.yaml"
 MIRROR_URL = "http://127.0.0.1:8800"
 # With norandmaps a program lands at the same address each time, so QEMU reuses its translation.
 # The options after it turn off accounting and checks that cost time at every task switch.
@@ -31,10 +32,24 @@ FILES = {
     "etc/fstab": f"UUID={ROOT_UUID} / ext4 defaults,noatime 0 0\n/swap.img none swap sw 0 0\n",
     "etc/apt/sources.list": f"deb [trusted=yes] {MIRROR_URL}/debian ./\n",
     "etc/sudoers.d/lab": f"{USER} ALL=(ALL) NOPASSWD: ALL\n",
-    "etc/systemd/network/10-lab.network": (
-        f"[Match]\nMACAddress={MAC}\n\n[Network]\nAddress={ADDRESS}/24\nGateway=10.0.2.2\n"
-        "LinkLocalAddressing=no\nIPv6AcceptRA=no\n"
-    ),
+    NETPLAN_FILE: f"""\
+# The lab's own network. Ubuntu's installer writes a file of this shape.
+network:
+  version: 2
+  ethernets:
+    uplink:
+      match:
+        macaddress: {MAC}
+      addresses: [{ADDRESS}/24]
+      routes:
+        - to: default
+          via: 10.0.2.2
+      nameservers:
+        addresses: [10.0.2.3]
+        search: [lab.example]
+      link-local: []
+      accept-ra: no
+""",
     # QEMU forgets its cached jumps at each switch of process, so switches are what is slow.
     # Go's runtime causes most of them, with sleeps of 20 microseconds and spinning threads.
     "etc/systemd/system.conf.d/lab.conf": (
@@ -110,6 +125,6 @@ def _write_files(folder: Path) -> None:
         path = files / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-        path.chmod(0o600 if name in secret else 0o644)
+        path.chmod(0o600 if name in (*secret, NETPLAN_FILE) else 0o644)
     (files / f"home/{USER}/.ssh").chmod(0o700)
     run("mkswap", files / "swap.img")

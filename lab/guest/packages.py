@@ -10,7 +10,7 @@ from lab.guest.tools import run
 from lab.programs import KUBERNETES_VERSION
 
 CNI_VERSION = "1.7.1"
-CNI_PLUGINS = ["loopback", "ptp", "host-local"]
+CNI_PLUGINS = ["loopback", "ptp", "host-local", "bridge"]
 
 KUBELET_UNIT = """\
 [Unit]
@@ -28,11 +28,12 @@ WantedBy=multi-user.target
 
 KUBEADM_DROP_IN = """\
 [Service]
+Environment=KUBELET_CONFIG_ARGS=--config=/var/lib/kubelet/config.yaml
 EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
 Environment=KUBELET_EXTRA_ARGS=--housekeeping-interval=30s
 EnvironmentFile=-/etc/default/kubelet
 ExecStart=
-ExecStart=/usr/bin/kubelet --config=/var/lib/kubelet/config.yaml \\
+ExecStart=/usr/bin/kubelet $KUBELET_CONFIG_ARGS \\
     --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf \\
     --kubeconfig=/etc/kubernetes/kubelet.conf $KUBELET_KUBEADM_ARGS $KUBELET_EXTRA_ARGS
 """

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 from lab.guest.cache import cached
@@ -50,6 +51,14 @@ rm -rf /usr/lib/udev/hwdb.* /usr/share/perl* /usr/lib/x86_64-linux-gnu/gconv /va
     /usr/lib/python3/dist-packages/babel/locale-data
 """
 
+# As in a stock cloud image, only cloud-init and netplan set the network up.
+AS_WORKSTATION = """
+sed -i '/^network:/d' /etc/cloud/cloud.cfg.d/90-lab.cfg
+rm /etc/systemd/network/10-wired.network
+rm -rf drivers/gpu drivers/media drivers/net/wireless drivers/staging drivers/iio sound
+depmod "$(ls /usr/lib/modules)"
+"""
+
 # One fakeroot session, so that the owners in the archive reach the filesystem without root.
 ASSEMBLE = f"""
 mkdir root && tar -xpf root.tar --numeric-owner -C root
@@ -68,18 +77,26 @@ def linux_image() -> Path:
     return cached("linux-image", recipe, _build) / "disk.qcow2"
 
 
-def _build(folder: Path) -> None:
+def workstation_image() -> Path:
+    """The same with netplan, and with the full kernel, since the cloud kernel has no USB."""
+    packages = [name.replace("-cloud-", "-") for name in (*PACKAGES, "netplan.io")]
+    build = partial(_build, packages=packages, finish=FINISH + AS_WORKSTATION)
+    recipe = [SUITE, *packages, SMALL_INITRAMFS, FINISH, AS_WORKSTATION, ASSEMBLE]
+    return cached("workstation-image", recipe, build) / "disk.qcow2"
+
+
+def _build(folder: Path, packages: list[str] = PACKAGES, finish: str = FINISH) -> None:
     install_missing({"mformat": "mtools"})
     run(
         "mmdebstrap",
         "--mode=unshare",
         "--variant=essential",
         f"--keyring={DEBIAN_KEYRING}",
-        f"--include={','.join(PACKAGES)}",
+        f"--include={','.join(packages)}",
         "--dpkgopt=force-unsafe-io",
         *(f"--dpkgopt=path-exclude=/usr/share/{part}/*" for part in ("doc", "man", "locale")),
         f"--setup-hook={SMALL_INITRAMFS}",
-        f'--customize-hook=chroot "$1" sh -ec {shlex.quote(FINISH)}',
+        f'--customize-hook=chroot "$1" sh -ec {shlex.quote(finish)}',
         SUITE,
         folder / "root.tar",
         os.environ.get("LAB_DEBIAN_MIRROR", DEFAULT_MIRROR),

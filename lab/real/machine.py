@@ -6,6 +6,7 @@ from pathlib import Path
 from lab.guest import hardware
 from lab.guest.machine import LAB, Guest
 from lab.guest.tools import run
+from lab.guest.workstation import Workstation
 from lab.real.beside.network import second_card
 from lab.real.linux_image import linux_image
 from lab.real.supplies import real_supplies_disk
@@ -49,3 +50,7 @@ class RealGuest(Guest):
             ):
                 self.monitor("human-monitor-command", **{"command-line": f"hostfwd_{command}"})
         return ports
+
+
+class RealWorkstation(Workstation, RealGuest):
+    """The real lab's guest, with the workstation's hardware."""

@@ -20,7 +20,7 @@ from pyinfra_kubevirt.settings import Settings
 
 VERSIONS = {"metrics_server_version": "v0.8.1"}
 COREDNS_TAG = "v1.13.1"
-COMPONENTS = ("local-path", "kubevirt", "cdi", "metrics-server", "metallb")
+COMPONENTS = ("local-path", "kubevirt", "cdi", "metrics-server", "metallb", "multus")
 # Debian 13 has containerd 1.7. Its successor has version 2, as Ubuntu 24.04 does.
 CONTAINERD_SUITE = "forky"
 

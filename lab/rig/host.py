@@ -87,6 +87,16 @@ class Host:
         self._sysfs.add_card(card)
         self._tell_kubelet()
 
+    def add_drive(self, address: str, pci_id: str, driver: str | None = "vfio-pci") -> None:
+        self._sysfs.add_drive(address, pci_id, driver)
+
+    def plug_usb(self, port: int, usb_id: str | None, name: str = "") -> None:
+        self._sysfs.plug_usb(port, usb_id, name)
+        self._tell_kubelet()
+
+    def add_bridge(self, name: str, port: str | None = "eno1") -> None:
+        self._sysfs.add_bridge(name, port)
+
     def remove_card(self, address: str) -> None:
         self._sysfs.remove_card(address)
         self._tell_kubelet()

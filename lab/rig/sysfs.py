@@ -1,5 +1,6 @@
 """A stand-in sysfs, laid out like the kernel's, with relative links so it reads from anywhere."""
 
+import itertools
 import os
 import shutil
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ def link(path: Path, target: Path) -> None:
 class Sysfs:
     def __init__(self, root: Path) -> None:
         self.root, self.sys = root, root / "sys"
+        self._usb_numbers = itertools.count(2)
         bus = root / ROOT_BUS
         self._add(bus / "0000:00:00.0", "8086:3e30", 0x060000, 0, None)
         self._add(disk := bus / "0000:00:17.0", "8086:a352", 0x010601, 1, "ahci")
@@ -67,6 +69,39 @@ class Sysfs:
         if card.audio_id:
             driver = card.driver if card.driver in (None, "vfio-pci") else "snd_hda_intel"
             self._add(port / f"{card.address[:-1]}1", card.audio_id, 0x040300, group, driver)
+
+    def add_drive(self, address: str, pci_id: str, driver: str | None) -> None:
+        """Put an NVMe drive behind a root port of its own."""
+        bus = int(address.split(":")[1], 16)
+        port = self.root / ROOT_BUS / f"0000:00:1d.{bus % 8}"
+        self._add(port, "8086:1901", 0x060400, 300 + bus, "pcieport")
+        self._add(port / address, pci_id, 0x010802, 10 + bus, driver)
+
+    def plug_usb(self, port: int, usb_id: str | None, name: str = "") -> None:
+        """Replace whatever is in a port. As in the kernel, each plugging gets a new number."""
+        device = self.root / ROOT_BUS / f"0000:00:14.0/usb1/1-{port}"
+        listed, nodes = self.sys / f"bus/usb/devices/1-{port}", self.root / "dev/bus/usb/001"
+        if device.exists():
+            (nodes / f"{int((device / 'devnum').read_text()):03}").unlink()
+            listed.unlink()
+            shutil.rmtree(device)
+        if usb_id:
+            number = next(self._usb_numbers)
+            files = {"idVendor": usb_id[:4], "idProduct": usb_id[5:], "product": name}
+            device.mkdir(parents=True)
+            for file, text in {**files, "busnum": 1, "devnum": number}.items():
+                (device / file).write_text(f"{text}\n")
+            link(listed, device)
+            link(nodes / f"{number:03}", device)
+
+    def add_bridge(self, name: str, port: str | None) -> None:
+        bridge = self.sys / "devices/virtual/net" / name
+        (bridge / "bridge").mkdir(parents=True)
+        (bridge / "bridge/vlan_filtering").write_text("0\n")
+        link(self.sys / "class/net" / name, bridge)
+        if port:
+            link(bridge / f"lower_{port}", (self.sys / "class/net" / port).resolve())
+            (bridge / f"lower_{port}/carrier").write_text("1\n")
 
     def remove_card(self, address: str) -> None:
         for function in list(self.device(address).parent.glob(f"{address[:-1]}?")):

@@ -32,6 +32,7 @@ _KINDS = {
     "machineconfiguration.openshift.io/v1": "MachineConfig MachineConfigPool",
     "resource.k8s.io/v1": "DeviceClass ResourceClaim ResourceClaimTemplate ResourceSlice",
     "route.openshift.io/v1": "Route",
+    "k8s.cni.cncf.io/v1": "NetworkAttachmentDefinition",
     "kubevirt.io/v1": "KubeVirt VirtualMachine VirtualMachineInstance",
     "metallb.io/v1beta1": "IPAddressPool L2Advertisement",
     "networking.k8s.io/v1": "NetworkPolicy",
@@ -48,6 +49,8 @@ class ApiError(Exception):
 
 
 def plural(kind: str) -> str:
+    if kind == "NetworkAttachmentDefinition":
+        return "network-attachment-definitions"
     name = kind.lower()
     if name.endswith("y"):
         return name[:-1] + "ies"

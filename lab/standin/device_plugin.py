@@ -4,13 +4,14 @@ The messages hold only strings and other messages, so they are encoded here with
 """
 
 import logging
-import re
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+
+from lab.standin.machine import device_node, resource_variable
 
 SOCKETS = Path("/var/lib/kubelet/device-plugins")
 log = logging.getLogger(__name__)
@@ -67,20 +68,30 @@ class DevicePlugin:
     def _list_and_watch(self, _: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
         ended = threading.Event()
         context.add_callback(ended.set)
-        yield b"".join(field(1, field(1, group) + field(2, "Healthy")) for group in self.devices)
+        yield b"".join(
+            field(1, field(1, group) + field(2, "Healthy") + _topology(address))
+            for group, address in self.devices.items()
+        )
         ended.wait()
 
     def _allocate(self, request: bytes, _: grpc.ServicerContext) -> bytes:
-        variable = "PCI_RESOURCE_" + re.sub(r"[./]", "_", self.resource_name).upper()
+        variable = resource_variable(self.resource_name, next(iter(self.devices)))
         response = b""
         for container in values(request):
             groups = [group.decode() for group in values(container)]
             addresses = ",".join(self.devices[group] for group in groups)
             grant = field(1, field(1, variable) + field(2, addresses))
-            for node in (f"/dev/vfio/{name}" for name in ["vfio", *groups]):
+            for node in map(device_node, ["vfio", *groups]):
                 grant += field(3, field(1, node) + field(2, node) + field(3, "mrw"))
             response += field(1, grant)
         return response
+
+
+def _topology(address: str) -> bytes:
+    """A card's NUMA node, which is the only number in these messages."""
+    file = Path(f"/sys/bus/pci/devices/{address}/numa_node")
+    node = int(file.read_text()) if file.exists() else -1
+    return field(3, field(1, bytes([1 << 3, node]))) if node >= 0 else b""
 
 
 def field(number: int, value: str | bytes) -> bytes:

@@ -10,7 +10,7 @@ from urllib.request import ProxyHandler, build_opener
 from lab.standin import launcher, metrics, nvidia
 from lab.standin.api import Object
 from lab.standin.cluster import Cluster
-from lab.standin.machine import Machine, is_uuid, resource_variable
+from lab.standin.machine import Machine, device_node, is_uuid, resource_variable
 from lab.standin.objects import (
     claims_of,
     condition,
@@ -106,7 +106,7 @@ class Kubelet:
 
     def _healthy(self, machine: Machine, resource: str) -> dict[str, str]:
         devices = machine.advertised.get(resource, {}).items()
-        return {g: a for g, a in devices if os.path.lexists(machine.path(f"/dev/vfio/{g}"))}
+        return {g: a for g, a in devices if os.path.lexists(machine.path(device_node(g)))}
 
     def _admit(self, pod: Object, machine: Machine, boot_id: str) -> Running | None:
         number, main = next(self._numbers), pod["spec"]["containers"][0]
@@ -119,7 +119,7 @@ class Kubelet:
                 if len(groups := free[: int(count)]) < int(count):
                     return None
                 running.groups |= {(machine.name, group) for group in groups}
-                variable = "MDEV_" * is_uuid(groups[0]) + resource_variable(resource)
+                variable = "MDEV_" * is_uuid(groups[0]) + resource_variable(resource, groups[0])
                 running.env[variable] = ",".join(healthy[g] for g in groups)
         running.claimed = [(machine, address) for address in nvidia.claimed(self.cluster, pod)]
         for _, address in running.claimed:

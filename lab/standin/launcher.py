@@ -17,13 +17,15 @@ from lab.standin.objects import (
     quantity,
     uid_of,
 )
-from lab.standin.virt_handler import KVM, Q35, SCHEDULABLE, TUN, VHOST_NET
+from lab.standin.virt_handler import CPU_MANAGER, KVM, Q35, SCHEDULABLE, TUN, VHOST_NET
 
 CREATED_BY = "kubevirt.io/created-by"
 PROVISIONING = "kubevirt.io/ephemeral-provisioning"
 IMAGE = "quay.io/kubevirt/virt-launcher:v1.8.4"
 CONSOLE_LOG = {"requests": {"cpu": "5m", "memory": "35M"}}
 CONTAINER_DISK = {"requests": {"cpu": "1m", "memory": "1M"}}
+PINNED_CONSOLE_LOG = {"limits": {"cpu": "15m", "memory": "60M"}}
+PINNED_CONTAINER_DISK = {"limits": {"cpu": "10m", "memory": "40M"}}
 
 
 def folder_of(vmi_uid: str) -> str:
@@ -54,6 +56,7 @@ def _memory(vmi: Object) -> int:
         "threads": 8 * (_cpus(domain) + 1),
         "video": 32 if dig(domain, "devices.autoattachGraphicsDevice", True) else 0,
         "vfio": 1024 if devices_of(vmi) else 0,
+        "pinning": 100 if dig(domain, "cpu.dedicatedCpuPlacement") else 0,
         "swtpm": 53 if tpm is not None and tpm.get("enabled", True) else 0,
     }
     page_tables = math.ceil(guest / 1000) * 1000 // 512
@@ -73,6 +76,12 @@ def _resources(vmi: Object, emulation: bool, faults: Faults) -> Object:
     }
     needed = {KVM: not emulation, TUN: models, VHOST_NET: "virtio" in models and not emulation}
     limits = {**cards, **{device: 1 for device, is_needed in needed.items() if is_needed}}
+    if size := dig(domain, "memory.hugepages.pageSize"):
+        limits[f"hugepages-{size}"] = pages = quantity(domain["memory"]["guest"])
+        requests["memory"] -= pages
+    if dig(domain, "cpu.dedicatedCpuPlacement"):
+        requests["cpu"] = _cpus(domain)
+        limits |= requests
     claims = [{"name": each["name"]} for each in vmi["spec"].get("resourceClaims", [])]
     return {"requests": requests, "limits": limits, "claims": claims}
 
@@ -82,6 +91,8 @@ def launcher_pod(
 ) -> Object:
     """With `provisioning`, a pod that runs no guest and only gets the claims bound."""
     spec = vmi["spec"]
+    is_pinned = dig(spec, "domain.cpu.dedicatedCpuPlacement")
+    of_disk = PINNED_CONTAINER_DISK if is_pinned else CONTAINER_DISK
     mounts = [{"name": "guest", "mountPath": "/guest"}]
     compute = container(
         "compute",
@@ -96,7 +107,7 @@ def launcher_pod(
         if "containerDisk" in volume
     }
     sidecars = [
-        container(name, image, "exit 0", resources=CONTAINER_DISK) for name, image in disks.items()
+        container(name, image, "exit 0", resources=of_disk) for name, image in disks.items()
     ]
     if dig(spec, "domain.devices.logSerialConsole", True):
         follow = f": >> /guest/console; tail -n +1 -f /guest/console & {IDLE}"
@@ -106,7 +117,7 @@ def launcher_pod(
                 IMAGE,
                 follow,
                 restartPolicy="Always",
-                resources=CONSOLE_LOG,
+                resources=PINNED_CONSOLE_LOG if is_pinned else CONSOLE_LOG,
                 volumeMounts=mounts,
             )
         )
@@ -119,7 +130,8 @@ def launcher_pod(
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "terminationGracePeriodSeconds": grace_of(vmi) + 30,
-        "nodeSelector": {**spec.get("nodeSelector", {}), SCHEDULABLE: "true", Q35: "true"},
+        "nodeSelector": {**spec.get("nodeSelector", {}), SCHEDULABLE: "true", Q35: "true"}
+        | ({CPU_MANAGER: "true"} if is_pinned else {}),
         "initContainers": [] if provisioning else sidecars,
         "containers": [compute],
         "volumes": volumes,

@@ -6,11 +6,16 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-Devices = dict[str, str]  # PCI address by IOMMU group number
+Devices = dict[str, str]  # PCI address by IOMMU group number, or `bus:number` by USB node
 
 
-def resource_variable(resource: str) -> str:
-    return "PCI_RESOURCE_" + resource.upper().replace("/", "_").replace(".", "_")
+def device_node(unit: str) -> str:
+    return unit if unit.startswith("/dev/bus/usb/") else f"/dev/vfio/{unit}"
+
+
+def resource_variable(resource: str, unit: str) -> str:
+    bus = "USB" if device_node(unit) == unit else "PCI"
+    return f"{bus}_RESOURCE_" + resource.upper().replace("/", "_").replace(".", "_")
 
 
 def is_uuid(unit: str) -> bool:

@@ -144,6 +144,22 @@ def metrics_server(version: str) -> list[Object]:
     ]
 
 
+def multus(_version: str) -> list[Object]:
+    """Like upstream's, it names a moving tag. It gives no pod a network."""
+    folder, needs = "/host/etc/cni/net.d", {"cpu": "100m", "memory": "50Mi"}
+    main = container(
+        "kube-multus",
+        "ghcr.io/k8snetworkplumbingwg/multus-cni:snapshot-thick",
+        f"mkdir -p {folder}; echo {{}} >{folder}/00-multus.conf; {IDLE}",
+        resources={"requests": needs, "limits": needs},
+    )
+    labels, pod = {"name": "multus"}, {"tolerations": [{"operator": "Exists"}]}
+    return [
+        definition("NetworkAttachmentDefinition", status=False),
+        workload("DaemonSet", "kube-multus-ds", "kube-system", labels, main, None, **pod),
+    ]
+
+
 CALICO = "calico/v3.32.1/calico.yaml"
 MANIFESTS = {
     CALICO: calico,
@@ -155,6 +171,7 @@ MANIFESTS = {
     "hostpath-provisioner/v0.25.2/operator.yaml": hostpath_provisioner,
     "metallb/v0.16.1/metallb-native.yaml": metallb,
     "metrics-server/v0.9.0/components.yaml": metrics_server,
+    "multus/v4.3.0/multus-daemonset-thick.yml": multus,
 }
 
 

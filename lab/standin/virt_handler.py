@@ -16,6 +16,7 @@ KVM = "devices.kubevirt.io/kvm"
 TUN, VHOST_NET = "devices.kubevirt.io/tun", "devices.kubevirt.io/vhost-net"
 Q35 = "machine-type.node.kubevirt.io/q35"
 SCHEDULABLE = "kubevirt.io/schedulable"
+CPU_MANAGER = "kubevirt.io/cpumanager"
 
 
 def discover(machine: Machine, permitted: list[Object]) -> dict[str, Devices]:
@@ -33,6 +34,20 @@ def discover(machine: Machine, permitted: list[Object]) -> dict[str, Devices]:
         ):
             # Two functions of one group collapse into the later one.
             found.setdefault(names[id_of(card)], {})[group_of(card)] = card.name
+    return found
+
+
+def discover_usb(machine: Machine, permitted: list[Object]) -> dict[str, Devices]:
+    names = {"{vendor}:{product}".format(**e["selectors"][0]): e["resourceName"] for e in permitted}
+    found: dict[str, Devices] = {}
+    for file in machine.path("/sys/bus/usb/devices").glob("[0-9]*/idVendor"):
+        vendor, product, bus, number = (
+            file.with_name(name).read_text().strip()
+            for name in ("idVendor", "idProduct", "busnum", "devnum")
+        )
+        if resource := names.get(f"{vendor}:{product}"):
+            node = f"/dev/bus/usb/{bus:0>3}/{number:0>3}"
+            found.setdefault(resource, {})[node] = f"{bus}:{number}"
     return found
 
 
@@ -100,13 +115,17 @@ class VirtHandler:
         if not devices.items() <= node["status"]["allocatable"].items():
             status = {"capacity": devices, "allocatable": devices}
             self.cluster.patch(node, {"status": status}, "status")
-        labels = {SCHEDULABLE: "true", Q35: "true"}
+        gates = dig(kubevirt_configuration(self.cluster), "developerConfiguration.featureGates", [])
+        state = machine.path("/var/lib/kubelet/cpu_manager_state")
+        pins = "CPUManager" in gates and state.exists() and '"static"' in state.read_text()
+        labels = {SCHEDULABLE: "true", Q35: "true", CPU_MANAGER: str(pins).lower()}
         if not labels.items() <= labels_of(node).items():
             self.cluster.patch(node, {"metadata": {"labels": labels}})
 
     def _rescan(self, machine: Machine, labels: dict[str, str]) -> None:
         configuration, offered = kubevirt_configuration(self.cluster), self._offered[machine.name]
         found = discover(machine, dig(configuration, "permittedHostDevices.pciHostDevices", []))
+        found |= discover_usb(machine, dig(configuration, "permittedHostDevices.usb", []))
         shares = dig(configuration, "permittedHostDevices.mediatedDevices", [])
         external = [each for each in shares if each.get("externalResourceProvider")]
         settings = dig(configuration, "mediatedDevicesConfiguration", {})

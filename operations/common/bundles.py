@@ -22,6 +22,7 @@ _WITNESSES = {
     "local-path": ("Deployment", "local-path-provisioner"),
     "metallb": ("DaemonSet", "speaker"),
     "metrics-server": ("Deployment", "metrics-server"),
+    "multus": ("DaemonSet", "kube-multus-ds"),
 }
 # Where a CR reports the running version. An operator can be new while what it runs is still old.
 _ROLLED_OUT = {
@@ -68,7 +69,8 @@ def _pair_faults(session: Session, component: str) -> Iterator[Finding]:
 def _change_faults(session: Session, component: str) -> Iterator[Finding]:
     versions = []
     for workload in _ours(session, component):
-        versions.append(first_container(workload)["image"].partition("@")[0].rpartition(":")[2])
+        tag = first_container(workload)["image"].partition("@")[0].rpartition(":")[2]
+        versions.append(tag.removesuffix("-thick"))
         if component in _ROLLED_OUT:
             api_version, kind, field = _ROLLED_OUT[component]
             resources = listed(session, api_version, kind)

@@ -74,8 +74,11 @@ def diffs(session: Session, wanted: Wanted) -> str:
     return "\n".join(diff(path, current(session, path), file) for path, file in changes.items())
 
 
-def write(session: Session, wanted: Wanted) -> None:
-    """Keep the originals, save the record, then replace each file that differs."""
+def write(session: Session, wanted: Wanted, *, then: str = "") -> None:
+    """Keep the originals, save the record, then replace each file that differs.
+
+    The script `then` follows in the same command, so a run that dies cannot part the two.
+    """
     record = read_record(session)
     changes = differing(session, wanted)
     keeping, writing = [], []
@@ -86,8 +89,15 @@ def write(session: Session, wanted: Wanted) -> None:
             writing.append(_put(path, file) if file else f"rm -f {quote(path)}")
         elif file:
             record.files.setdefault(path, FileEntry(origin="found"))
-    if changes:
-        _run(session, [*keeping, _save(record), *writing], doing=f"writing {', '.join(changes)}")
+    if changes or then:
+        steps = [*keeping, _save(record), *writing, then]
+        _run(session, steps, doing=f"writing {', '.join(changes or wanted)}")
+
+
+def script_for(wanted: Wanted) -> str:
+    """Return a script that writes or removes these files, without listing them in the record."""
+    steps = (_put(path, file) if file else f"rm -f {quote(path)}" for path, file in wanted.items())
+    return "\n".join([_FUNCTIONS, *steps])
 
 
 def store(session: Session, path: str, file: File | None, *, after: str = "") -> None:

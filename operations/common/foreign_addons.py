@@ -33,6 +33,7 @@ KUBEVIRT_OPERATOR = Sign("KubeVirt", "apps/v1", "Deployment", "virt-operator")
 CDI_OPERATOR = Sign("CDI", "apps/v1", "Deployment", "cdi-operator")
 HOSTPATH_OPERATOR = Sign("The hostpath provisioner", "apps/v1", "Deployment", hostpath.OPERATOR)
 METALLB = Sign("MetalLB", "apps/v1", "DaemonSet", matches=_is_speaker)
+MULTUS = Sign("Multus", "apps/v1", "DaemonSet", matches=lambda each: "multus" in Ref.of(each).name)
 METRICS = Sign("A metrics API", "apiregistration.k8s.io/v1", "APIService", "v1beta1.metrics.k8s.io")
 LOCAL_PATH = Sign("local-path", "storage.k8s.io/v1", "StorageClass", "local-path")
 

@@ -8,6 +8,7 @@ from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.gpu.check_offered import shortfall, unseen_cards
 from pyinfra_kubevirt.gpu.providers import View, provider_of
 from pyinfra_kubevirt.gpu.providers.choice import models_unknown, obstacles
+from pyinfra_kubevirt.guests.devices import permits
 from pyinfra_kubevirt.host.cards import select
 from pyinfra_kubevirt.kube.client import concurrently
 from pyinfra_kubevirt.kube.reader import ObjectReader
@@ -85,7 +86,11 @@ def permitted(session: Session) -> Steps:
     if not session.is_planned(KUBEVIRT.absent.code):
         require(session, KUBEVIRT)
     shares = {
-        view.owner: provider_of(view.settings).entries(view) for view in views_of_all(session)
+        view.owner: [
+            *provider_of(view.settings).entries(view),
+            *permits(view.host, view.settings.declared_guests),
+        ]
+        for view in views_of_all(session)
     }
     yield from configure(session, shares, fixes=("not-permitted",))
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.gpu.providers import provider_of
-from pyinfra_kubevirt.gpu.providers.choice import guest_request
 from pyinfra_kubevirt.guests.check_changes import (
     ignored_keys,
 )
@@ -17,6 +16,7 @@ from pyinfra_kubevirt.guests.check_first_boot import (
     efi_state_of,
 )
 from pyinfra_kubevirt.guests.check_vm import restart_required, runs_old_definition
+from pyinfra_kubevirt.guests.host_hardware import hardware_request, lan_network
 from pyinfra_kubevirt.guests.service import service_ref
 from pyinfra_kubevirt.guests.vm import (
     boot_secrets,
@@ -86,9 +86,10 @@ def machines(session: Session) -> Steps:
             settings,
             guest,
             held.disk(guest),
-            guest_request(view, guest),
+            hardware_request(view, guest),
             held.machines.get(guest.name),
             held.volumes.get(held.disk(guest)),
+            lan_network(view, guest),
         )
         for guest in guests
     ]

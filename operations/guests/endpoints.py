@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from pyinfra_kubevirt.guests.endpoint import Endpoint, address_of_node, outside_endpoint
+from pyinfra_kubevirt.guests.network import lan_address
 from pyinfra_kubevirt.guests.service import protocol, service_ref
 from pyinfra_kubevirt.guests.vm import instance_of, vm_ref
 from pyinfra_kubevirt.objects import Object, Ref, dig
@@ -33,14 +34,17 @@ def summary_rows(session: Session, vms: Iterable[Object]) -> list[tuple[str, str
         if vm["metadata"]["namespace"] == session.settings.vm_namespace
     }
     return [
-        (_LABEL, f"{guest.name} ({states.get(guest.name, 'absent')}): {_way_in(session, guest)}")
+        (_LABEL, f"{guest.name} ({states.get(guest.name, 'absent')}): {_ways_in(session, guest)}")
         for guest in guests_here(session)
     ]
 
 
-def _way_in(session: Session, guest: Guest) -> Endpoint | str:
+def _ways_in(session: Session, guest: Guest) -> str:
     tunnel = f"pyinfra-kubevirt guest connect inventory.py {guest.name} --{protocol(guest)}"
-    return endpoint(session, guest) or tunnel
+    way = str(endpoint(session, guest) or tunnel)
+    if guest.lan and (vmi := session.cluster.get(instance_of(vm_ref(session.settings, guest)))):
+        return f"{way}; LAN {lan_address(vmi) or 'address not reported yet'}"
+    return way
 
 
 def endpoint(session: Session, guest: Guest) -> Endpoint | None:

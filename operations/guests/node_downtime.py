@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
+from pyinfra_kubevirt.guests.host_hardware import is_defined_for_other_hardware
 from pyinfra_kubevirt.guests.vm import vm_ref
 from pyinfra_kubevirt.kube.client import concurrently
 from pyinfra_kubevirt.kube.wait import wait_until
@@ -39,6 +40,17 @@ def shut_down_for_reboot(session: Session) -> None:
 
     Call this only with the user's consent, right before the reboot.
     """
+    shut_down_guests(session)
+    # This label holds the starts back. virt-handler's heartbeat resets it, reboot or no reboot.
+    session.cluster.patch(
+        Ref("v1", "Node", session.node_name), {"metadata": {"labels": {_SCHEDULABLE: "false"}}}
+    )
+    for ref in _owed(session):
+        keep_promise(session.cluster_handle, ref)
+
+
+def shut_down_guests(session: Session) -> None:
+    """Shut down the node's guests, with the user's consent. `resume_guests` starts them again."""
     client = session.cluster
     machines = []
     for vmi in instances_here(session):
@@ -53,13 +65,7 @@ def shut_down_for_reboot(session: Session) -> None:
             promise_start(client, vm)
     refs = [Ref.of(vm) for vm, _ in machines]
     shutdowns = concurrently(lambda ref: stop(session.cluster_handle, ref), refs)
-    # This label holds the starts back. virt-handler's heartbeat resets it, reboot or no reboot.
-    client.patch(
-        Ref("v1", "Node", session.node_name), {"metadata": {"labels": {_SCHEDULABLE: "false"}}}
-    )
-    for ref in _owed(session):
-        keep_promise(session.cluster_handle, ref)
-    # Only warn of a forced shutdown: the guests are off anyway, so the reboot may go ahead.
+    # Only warn of a forced shutdown: the guests are off anyway, so the work may go ahead.
     findings = (finding for each in shutdowns for finding in each.findings)
     session.judge(replace(finding, severity=Severity.WARNING) for finding in findings)
 
@@ -77,7 +83,17 @@ def _kept_off(session: Session) -> list[Ref]:
 
 def _owed(session: Session) -> list[Ref]:
     owed = filter(is_owed_a_start, session.objects.list(KUBEVIRT_API, "VirtualMachine"))
-    return [ref for ref in map(Ref.of, owed) if ref not in _kept_off(session)]
+    return [ref for ref in map(Ref.of, owed) if ref not in _not_to_start(session)]
+
+
+def _not_to_start(session: Session) -> list[Ref]:
+    """Return the guests that are kept off, and those that wait for stage 07 to redefine them."""
+    guests = {vm_ref(session.settings, guest): guest for guest in session.settings.declared_guests}
+    return _kept_off(session) + [
+        Ref.of(vm)
+        for vm in filter(is_owed_a_start, session.objects.list(KUBEVIRT_API, "VirtualMachine"))
+        if Ref.of(vm) in guests and is_defined_for_other_hardware(vm, guests[Ref.of(vm)])
+    ]
 
 
 def instances_here(session: Session) -> list[Object]:
@@ -100,12 +116,12 @@ def wait_until_back(session: Session, guests: list[str]) -> None:
     A timeout is only logged and does not hold up the next host, since this host has booted.
     """
     node = Ref("v1", "Node", session.node_name)
-    awaited = set(guests) - {full_name(ref.stub()) for ref in _kept_off(session)}
 
     def probe() -> Status:
         live = session.cluster.get(node)
         if dig(live, "status", "nodeInfo", "bootID") != session.host_state.boot_id:
             return progressing("its kubelet has not reported since the reboot")
+        awaited = set(guests) - {full_name(ref.stub()) for ref in _not_to_start(session)}
         missing = sorted(awaited - set(running_guests(session)))
         return progressing(f"not started: {', '.join(missing)}") if missing else ready()
 

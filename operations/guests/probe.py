@@ -7,7 +7,10 @@ from datetime import UTC, datetime
 
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.gpu.providers import provider_of
+from pyinfra_kubevirt.guests.check_lan import bridges_lead_to_the_lan, lan_faults
 from pyinfra_kubevirt.guests.check_running import clock_agrees, holds_its_cards, no_agent
+from pyinfra_kubevirt.guests.network import has_lan, lan_address
+from pyinfra_kubevirt.guests.service import PORTS, protocol
 from pyinfra_kubevirt.guests.vm import instance_of, vm_ref
 from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.kube.errors import ApiError
@@ -51,6 +54,10 @@ def examine_guest(session: Session, guest: Guest) -> Iterator[Finding]:
     elif guest.is_windows:
         yield from _clock(session, guest, vmi)
     yield from _reachability(session, guest, vmi)
+    if guest.lan:
+        if host.is_seen:
+            yield from bridges_lead_to_the_lan(host, session.settings.with_guests([guest]))
+        yield from _on_the_lan(session, guest, vmi)
 
 
 def host_of(session: Session, vmi: Object) -> HostState:
@@ -146,7 +153,7 @@ def _reachability(session: Session, guest: Guest, vmi: Object) -> Iterator[Findi
 
     def answers() -> bool:
         nonlocal said
-        is_good, said = _greet(target, lambda *to: socket.create_connection(to, _ANSWER_SECONDS))
+        is_good, said = _greet(target, _dial)
         return is_good
 
     if _while_booting(session, vmi, target.protocol, answers):
@@ -162,6 +169,41 @@ def _reachability(session: Session, guest: Guest, vmi: Object) -> Iterator[Findi
         )
     problem = f"guest {guest.name} does not answer {target} from here: {said}"
     yield Finding("guest-unreachable", problem, remedy)
+
+
+def _on_the_lan(session: Session, guest: Guest, vmi: Object) -> Iterator[Finding]:
+    def has_address() -> bool:
+        nonlocal vmi
+        vmi = session.cluster.get(Ref.of(vmi)) or vmi
+        return bool(lan_address(vmi)) or not has_lan(vmi["spec"])
+
+    _while_booting(session, vmi, "its address on the LAN", has_address)
+    if (address := lan_address(vmi)) is None:
+        yield from lan_faults(vmi, Severity.ERROR)
+        return
+    target = Endpoint(protocol(guest).upper(), address, PORTS[protocol(guest)])
+    # The host is on its bridge's own network, but has no address on a guest's VLAN.
+    is_tagged = bool(guest.lan and guest.lan.vlan)
+    ways: dict[str, Callable[[str, int], socket.socket]]
+    ways = {"its host": Tunnel(session.shell).dial} if session.sees_host else {}
+    ways |= {"this machine": _dial} if is_tagged or not ways else {}
+    for place, dial in ways.items():
+        is_good, said = _greet(target, dial)
+        if is_good:
+            session.log(f"Guest {guest.name}: {target} answers {place} on the LAN, with {said}")
+            return
+    yield Finding(
+        "lan-unreachable",
+        f"guest {guest.name} has an address on the LAN, and does not answer {target}: {said}",
+        "Check that its firewall allows the port on that network. On a VLAN, also check that this "
+        "machine or the host has a route there.",
+        # A VLAN is often kept apart on purpose, and its DHCP server has reached the guest.
+        Severity.WARNING if is_tagged else Severity.ERROR,
+    )
+
+
+def _dial(address: str, port: int) -> socket.socket:
+    return socket.create_connection((address, port), _ANSWER_SECONDS)
 
 
 def _greet(target: Endpoint, dial: Callable[[str, int], socket.socket]) -> tuple[bool, str]:

@@ -6,12 +6,12 @@ from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.gpu.holders import holders_that_block
 from pyinfra_kubevirt.guests.copies.unfinished import require_finished
 from pyinfra_kubevirt.guests.vm import RUN_STRATEGY, instance_of
-from pyinfra_kubevirt.objects import Object, Ref, condition, dig, is_true
-from pyinfra_kubevirt.objects.cluster import is_live
+from pyinfra_kubevirt.objects import Object, Ref, condition, is_true
+from pyinfra_kubevirt.objects.cluster import devices_asked, is_live
 from pyinfra_kubevirt.objects.run_state import stays_off
 from pyinfra_kubevirt.objects.status import explained
 from pyinfra_kubevirt.operations.disks import record
-from pyinfra_kubevirt.operations.guests import capacity, power
+from pyinfra_kubevirt.operations.guests import capacity, hardware, power
 from pyinfra_kubevirt.operations.guests.placement import guests_here
 from pyinfra_kubevirt.remote.survey import survey_guests
 from pyinfra_kubevirt.runtime import Change, Session, Steps
@@ -24,6 +24,7 @@ def start_guest(session: Session, ref: Ref) -> Steps:
         raise Refusal(_paused(ref, vmi))
     if _needs_a_start(vm, vmi):
         require_free_cards(session, vm)
+        yield from hardware.ready_to_start(session, ref.name)
         _require_room(session, ref)
         yield from start_if_off(session, ref)
     elif not (is_true(vmi, "Ready") or session.previewing):
@@ -65,6 +66,7 @@ def restart_guest(session: Session, ref: Ref) -> Steps:
     if not stays_off(vm, vmi):
         require_unpaused(session, ref, vmi)
         require_free_cards(session, vm)
+        yield from hardware.ready_to_start(session, ref.name)
         yield Change(f"shut down guest {ref.name} and start it again")
         power.promise_start(cluster.client, vm)
         report_shutdown(session, power.stop(cluster, ref))
@@ -115,12 +117,13 @@ def require_unpaused(session: Session, ref: Ref, vmi: Object | None) -> None:
 
 def require_free_cards(session: Session, vm: Object) -> None:
     """Refuse a start that would wait for a card, and take it whenever its holder next stops."""
-    if not dig(vm, "spec", "template", "spec", "domain", "devices", "gpus"):
+    if not devices_asked(vm["spec"]["template"]["spec"]):
         return
     if holders := holders_that_block(survey_guests(session.cluster), vm):
         raise Refusal.of(
             "card-held",
-            f"guest {Ref.of(vm).name} needs a card that is held or awaited by {', '.join(holders)}",
+            f"guest {Ref.of(vm).name} needs a card or a device that is held or awaited by "
+            + ", ".join(holders),
             "Stop that guest first: pyinfra-kubevirt guest stop inventory.py "
             + holders[0].rpartition("/")[2],
         )

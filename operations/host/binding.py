@@ -20,7 +20,7 @@ _PCI = "/sys/bus/pci"
 
 @step
 def without_reboot(session: Session) -> Steps:
-    if not boot_steps.reasons_to_reboot(session):
+    if boot_steps.reasons_to_reboot(session) == boot_steps.pages_owed(session):
         yield from bind_driverless(session, session.functions_to_bind)
 
 

@@ -7,9 +7,10 @@ from shlex import quote
 from pyinfra_kubevirt.checks.host import FIXED_BY_HOST_STAGE
 from pyinfra_kubevirt.facts.boot import BootSetup, InitramfsBinding
 from pyinfra_kubevirt.findings import Finding, Refusal
-from pyinfra_kubevirt.host import boot, grub, paths
+from pyinfra_kubevirt.host import boot, grub, huge_pages, paths
 from pyinfra_kubevirt.host.check_nvidia_loop import leaves_nvidia_no_card
 from pyinfra_kubevirt.host.grub import BootEntry
+from pyinfra_kubevirt.host.named_devices import named_devices, sysfs_place
 from pyinfra_kubevirt.host.record import InitramfsEntry
 from pyinfra_kubevirt.operations.common import files
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
@@ -106,7 +107,7 @@ def binding(session: Session) -> Steps:
 def bind_at_boot(session: Session, bound: Bound, chosen: boot.Functions) -> Steps:
     if not _initramfs_is_owed(session, bound):
         return
-    entry, wanted = _next_boot(session), _binding_files(bound)
+    entry, wanted = _next_boot(session), _binding_files(session, bound)
     session.judge(boot.cannot_rebuild(session.fact(BootSetup), entry))
     _require_own_previous(session, entry.initramfs)
     session.plan(*FIXED_BY_HOST_STAGE)
@@ -152,7 +153,7 @@ def _rebuild(session: Session, entry: BootEntry, bound: Bound) -> None:
     )
     session.forget()
     held = session.fact(InitramfsBinding, entry.initramfs)
-    if result.ok and held == _digest(bound):
+    if result.ok and held == _digest(session, bound):
         return
     script = f"rm -f {image}.new"
     if held == "unreadable":
@@ -225,7 +226,7 @@ def _grub_is_owed(session: Session) -> bool:
     ):
         return True
     options = _next_boot(session).options
-    return bool(session.cards) and not boot.boots_with_iommu(session.host_state, options)
+    return _needs_iommu(session) and not boot.boots_with_iommu(session.host_state, options)
 
 
 def _bound_at_boot(session: Session) -> Bound:
@@ -233,26 +234,29 @@ def _bound_at_boot(session: Session) -> Bound:
     return boot.bound_at_boot(session.host_state, chosen, files.read_record(session))
 
 
-def _binding_files(bound: Bound) -> files.Wanted:
+def _binding_files(session: Session, bound: Bound) -> files.Wanted:
     if not bound:
         return {paths.UDEV_RULE: None, paths.INITRAMFS_HOOK: None}
+    # The host's own drive may have the id of a guest's, so an id is not enough to tell them apart.
+    devices = named_devices(session.host_state, session.settings).values()
+    places = {each.address: sysfs_place(each) for each in devices if each.parents}
     return {
-        paths.UDEV_RULE: render("vfio.rules", functions=bound),
+        paths.UDEV_RULE: render("vfio.rules", functions=bound, places=places),
         paths.INITRAMFS_HOOK: render("initramfs-hook", 0o755),
     }
 
 
-def _digest(bound: Bound) -> str:
+def _digest(session: Session, bound: Bound) -> str:
     """Return the digest of the binding's files, computed as the initramfs hook computes it."""
-    content = b"".join(file.content for file in _binding_files(bound).values() if file)
+    content = b"".join(file.content for file in _binding_files(session, bound).values() if file)
     return sha256(content).hexdigest() if content else ""
 
 
 def _initramfs_is_owed(session: Session, bound: Bound) -> bool:
-    if files.differing(session, _binding_files(bound)):
+    if files.differing(session, _binding_files(session, bound)):
         return True
     held = next((entry.binding for entry in listed_initramfs(session).values()), "")
-    return held != _digest(bound)
+    return held != _digest(session, bound)
 
 
 def _grub_failed(problem: str) -> Refusal:
@@ -261,4 +265,16 @@ def _grub_failed(problem: str) -> Refusal:
 
 def reasons_to_reboot(session: Session) -> list[str]:
     state, chosen = session.host_state, session.functions_to_bind
-    return boot.reasons_to_reboot(state, chosen, needs_iommu=bool(session.cards))
+    return boot.reasons_to_reboot(state, chosen, _needs_iommu(session)) + pages_owed(session)
+
+
+def pages_owed(session: Session) -> list[str]:
+    """Describe the huge pages that the running host found no room for, and a boot will."""
+    file = files.current(session, paths.CPUS_AND_PAGES)
+    wanted = huge_pages.reserved_at_boot(file.text if file else "")
+    is_about_to_change = session.is_planned("hugepages-missing")
+    return [] if is_about_to_change else list(huge_pages.shortages(session.host_state, wanted))
+
+
+def _needs_iommu(session: Session) -> bool:
+    return bool(session.cards or session.functions_to_bind)

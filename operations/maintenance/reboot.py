@@ -39,7 +39,7 @@ _BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 
 def warnings(session: Session) -> list[Finding]:
     """Return warnings that say, before any change, why the run will stop short of the reboot."""
-    hindrances = _hindrances(session, _guests(session)) if reasons_to_reboot(session) else []
+    hindrances = _hindrances(session, guests_on_host(session)) if reasons_to_reboot(session) else []
     return [replace(each, severity=Severity.WARNING) for each in hindrances]
 
 
@@ -53,7 +53,7 @@ def reboot_if_needed(session: Session) -> Steps:
     is_prepared, boot_id = boot_steps.is_prepared(session), session.host_state.boot_id
     if is_prepared and files.read_record(session).prepared_in_boot not in (None, boot_id):
         raise _did_not_help(session, because)
-    guests = _guests(session)
+    guests = guests_on_host(session)
     hindrances = _hindrances(session, guests)
     if not session.previewing:
         if not is_prepared:
@@ -89,7 +89,7 @@ class _SshHost:
 
     def guests_now(self) -> list[str]:
         self._session.forget()
-        return _guests(self._session)
+        return guests_on_host(self._session)
 
     def hindrances(self, guests: list[str]) -> list[Finding]:
         return _hindrances(self._session, guests)
@@ -164,7 +164,7 @@ def _has_cluster(session: Session) -> bool:
     return state.cluster.progress is Progress.INITIALISED and state.service("kubelet").is_active
 
 
-def _guests(session: Session) -> list[str]:
+def guests_on_host(session: Session) -> list[str]:
     """Return the names of the guests that the cluster runs on this host.
 
     A cluster that is down lists none, but the guests' QEMU processes still count against a reboot.
@@ -220,6 +220,12 @@ def _boot_id_on_a_new_connection(session: Session) -> str | None:
 
 
 def _did_not_help(session: Session, because: str) -> Refusal:
+    if boot_steps.pages_owed(session):
+        return Refusal.of(
+            "reboot-did-not-help",
+            f"the host has rebooted since it was prepared, yet {because}; it is not rebooted again",
+            "Give the guests that have hugepages less memory, and run again.",
+        )
     return Refusal.of(
         "reboot-did-not-help",
         f"the host has rebooted since it was prepared, yet {because}; it is not rebooted again\n"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from shlex import join
+from shlex import join, quote
 
 from pyinfra_kubevirt.cluster import node, packages
 from pyinfra_kubevirt.facts.boot import BootSetup
@@ -19,6 +19,15 @@ from pyinfra_kubevirt.operations.host import boot as boot_steps
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 
 _OF_THE_BOOT = (paths.UDEV_RULE, paths.INITRAMFS_HOOK, paths.GRUB_DROP_IN, paths.GRUB_CONFIG)
+
+
+@step
+def huge_pages_freed(session: Session) -> Steps:
+    if before := files.read_record(session).huge_pages_before:
+        yield Change("free the guests' huge pages")
+        session.shell.attempt("\n".join(f"echo {n} >{quote(path)}" for path, n in before.items()))
+        with files.recording(session) as record:
+            record.huge_pages_before = {}
 
 
 @step
@@ -45,6 +54,8 @@ def files_restored(session: Session) -> Steps:
     files.undo(session, to_undo)
     files.write(session, wanted)
     session.shell.run("systemctl daemon-reload", doing="reloading systemd")
+    if paths.KUBELET_POLICY in done:
+        session.shell.attempt(f"rmdir -p {paths.KUBELET_POLICY_FOLDER}")
     if paths.PRIVATE_CA in done:
         refresh_trust(session)
     if {*done} & {*paths.READ_BY_CONTAINERD}:

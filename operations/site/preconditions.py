@@ -13,10 +13,10 @@ from pyinfra_kubevirt.objects.cluster import full_name
 from pyinfra_kubevirt.operations.cluster import control_plane
 from pyinfra_kubevirt.operations.common import files
 from pyinfra_kubevirt.operations.gpu.offer import view_of
-from pyinfra_kubevirt.operations.guests import capacity
+from pyinfra_kubevirt.operations.guests import capacity, hardware
 from pyinfra_kubevirt.operations.guests.placement import guests_here
-from pyinfra_kubevirt.operations.host import boot
-from pyinfra_kubevirt.operations.maintenance import reboot
+from pyinfra_kubevirt.operations.host import boot, bridge
+from pyinfra_kubevirt.operations.maintenance import cpus_and_pages, reboot
 from pyinfra_kubevirt.remote.survey import survey_guests
 from pyinfra_kubevirt.runtime import Session, check, cluster_wide
 
@@ -26,7 +26,14 @@ def for_binding(session: Session) -> None:
     state, settings = session.host_state, session.settings
     files.read_record(session)
     # After a change of provider, these may come from a binding of ours that is about to go.
-    ours = {"dra-hands-back", "vendor-driver-missing"} if state.recorded else set()
+    ours = (
+        {"dra-hands-back", "vendor-driver-missing", "device-twin-bound"}
+        if state.recorded
+        else set()
+    )
+    ours |= {"bridge-not-built"}
+    ours |= {"cpu-policy-missing", "hugepages-missing"} if settings.builds_cluster else set()
+    session.judge(hardware.obstacles(session))
     # Warnings are preflight's to give: they may no longer hold after the reboot.
     errors = [
         finding
@@ -41,7 +48,8 @@ def for_binding(session: Session) -> None:
         else os_is_supported(state, settings)
     )
     session.judge([*errors, *more])
-    session.judge(boot.obstacles(session))
+    session.judge([*boot.obstacles(session), *cpus_and_pages.obstacles(session)])
+    bridge.planned_change(session)
     session.judge(reboot.warnings(session))
 
 

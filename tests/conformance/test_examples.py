@@ -23,6 +23,7 @@ DEFINITIONS = (
     "hostpath-provisioner/v0.25.2/crd-hostpathprovisioner.yaml",
     "hyperconverged/v1.18.1/crd-hyperconverged.yaml",
     "metallb/v0.16.1/metallb-native.yaml",
+    "multus/v4.3.0/multus-daemonset-thick.yml",
     "openshift/4.22/crd-machineconfig.yaml",
 )
 # What makes each example one, as it shows in the rendered objects.
@@ -37,6 +38,7 @@ SHOWN = {
     "storage-nfs": "storageClassName: nfs-subdir",
     "vgpu": "mdevNameSelector: GRID T4-4Q",
     "workers": "pciVendorSelector: '10de:26b9'",
+    "workstation": "dedicatedCpuPlacement: true",
 }
 
 

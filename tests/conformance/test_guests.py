@@ -23,6 +23,7 @@ DEFINITIONS = (
     "cdi/v1.65.0/crd-datavolume.yaml",
     "cdi/v1.65.0/cdi-operator.yaml",
     "metallb/v0.16.1/metallb-native.yaml",
+    "multus/v4.3.0/multus-daemonset-thick.yml",
 )
 SYSTEMS = [
     {"timezone": "Romance Standard Time"},
@@ -37,9 +38,13 @@ SOURCES = [
     {"image_remote_path": "/srv/setup.iso"},
 ]
 OPTIONS = [
-    {"virtio": False, "tpm": True, "gpus": 0, "expose": "none"},
+    {"virtio": False, "tpm": True, "gpus": 0, "expose": "none", "lan": True},
     {"virtio": True, "gpus": 2, "hide_kvm": True, "expose": "node-port", "ports": [8]},
     {
+        "lan": {"vlan": 20},
+        "usb_devices": ["0529:0001", "046d:c52b"],
+        "dedicated_cpus": True,
+        "hugepages": True,
         "source_ranges": "192.0.2.0/24",
         "ports": [22, "3389/udp", "47998-48000/udp"],
         "disks": [
@@ -56,7 +61,11 @@ GUESTS = [
 
 
 def rendered(guests, **data):
-    base = {"expected_gpu_pci_id": "10de:26b9", "metallb_addresses": "192.0.2.64/28"}
+    base = {
+        "expected_gpu_pci_id": "10de:26b9",
+        "metallb_addresses": "192.0.2.64/28",
+        "lan_bridge": "Br_0",
+    }
     return own_objects({"gpu1": Settings(guests=guests, **base, **data)})
 
 

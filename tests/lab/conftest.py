@@ -3,6 +3,7 @@
 import json
 import subprocess
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 
@@ -47,20 +48,20 @@ def bare(guest):
 
 @pytest.fixture(scope="session")
 def pyinfra(guest):
+    return partial(run_pyinfra, guest)
+
+
+def run_pyinfra(guest, *arguments, **changes):
     """Run the real command on the guest. Keywords change the lab's settings for that run."""
-
-    def run(*arguments, **changes):
-        inventory = write_inventory(guest, guest.folder / "test_inventory.py", **changes)
-        consent = [] if "--dry" in arguments else ["-y"]
-        result = subprocess.run(
-            [PYINFRA, "--json", *consent, inventory, *arguments],
-            cwd=LAB.parent,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=3600,
-        )
-        print(result.stderr)
-        return Run(result.returncode, result.stderr, result.stdout)
-
-    return run
+    inventory = write_inventory(guest, guest.folder / "test_inventory.py", **changes)
+    consent = [] if "--dry" in arguments else ["-y"]
+    result = subprocess.run(
+        [PYINFRA, "--json", *consent, inventory, *arguments],
+        cwd=LAB.parent,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=3600,
+    )
+    print(result.stderr)
+    return Run(result.returncode, result.stderr, result.stdout)

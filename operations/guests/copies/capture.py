@@ -8,6 +8,7 @@ from shlex import join, quote
 
 from pyinfra_kubevirt.disks import volumes
 from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.guests.check_devices import drives_left_out
 from pyinfra_kubevirt.guests.copies import manifest as layout
 from pyinfra_kubevirt.guests.copies.definition import entry_of
 from pyinfra_kubevirt.guests.copies.manifest import (
@@ -80,6 +81,8 @@ def plan_capture(session: Session, storage: GuestStorage, *, may_link: bool = Fa
     disks, state = storage.disks(session.node_name), storage.state(session.node_name)
     files = image_files(session, storage, disks)
     require_unpaused(session, storage.ref, storage.vmi)
+    if (guest := declared(session, storage.name)) and guest.uses_host_hardware:
+        session.judge(drives_left_out(session.host_state, guest))
     store.clear()
     folders = [volume.folder for volume in disks.values()]
     has_reflinks = store.has_reflinks_from(folders)

@@ -49,7 +49,8 @@ def clone_guest(session: Session, name: str, clone_name: str) -> Steps:
     downtime.wait_until_as_before(session, old)
     advice = "Run deploys/site.py for its Service"
     if declared(session, clone_name) is None:
-        entry = new_name.entry_for(session, name, clone_name, state="stopped", address=None)
+        not_shared = dict.fromkeys(("address", "usb_devices", "pci_devices"))
+        entry = new_name.entry_for(session, name, clone_name, state="stopped", **not_shared)
         advice += f", after you add this to guests: {entry}"
     session.log(f"Guest {clone_name} is stopped. {advice}")
 
@@ -70,6 +71,7 @@ def _identity(disks: list[Disk]) -> Identity:
         uuid=notes[guest_identity.UUID],
         serial=notes[guest_identity.SERIAL],
         mac=notes[guest_identity.MAC],
+        lan_mac=notes.get(guest_identity.LAN_MAC, ""),
     )
 
 

@@ -28,6 +28,7 @@ _IDENTITY_NOTES = (
     guest_identity.UUID,
     guest_identity.SERIAL,
     guest_identity.MAC,
+    guest_identity.LAN_MAC,
     guest_identity.SECURE_BOOT,
 )
 

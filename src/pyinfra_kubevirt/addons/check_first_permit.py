@@ -5,7 +5,7 @@ With no entries KubeVirt allows every device name, so the first entry forbids al
 
 from collections.abc import Iterable, Iterator
 
-from pyinfra_kubevirt.addons.permitted_devices import entries_by_selector
+from pyinfra_kubevirt.addons.permitted_devices import entries_by_selector, members
 from pyinfra_kubevirt.findings import Finding
 from pyinfra_kubevirt.objects import Object, dig
 from pyinfra_kubevirt.objects.cluster import devices_asked, full_name, is_live, is_template
@@ -14,7 +14,11 @@ from pyinfra_kubevirt.objects.labels import is_ours
 
 def begins_to_restrict(live: Object | None, wanted: Object) -> bool:
     before = dig(live, "spec", "configuration", "permittedHostDevices")
-    return live is not None and before is None and bool(entries_by_selector(wanted))
+    return live is not None and before is None and bool(_names(wanted))
+
+
+def _names(cr: Object) -> set[str]:
+    return {e["resourceName"] for e in (*entries_by_selector(cr).values(), *members(cr, "usb"))}
 
 
 def shut_out(wanted: Object, vms: Iterable[Object], vmis: Iterable[Object]) -> Iterator[Finding]:
@@ -22,7 +26,7 @@ def shut_out(wanted: Object, vms: Iterable[Object], vmis: Iterable[Object]) -> I
 
     Our own guests are left out, because stage 07 gives them the new names.
     """
-    names = {entry["resourceName"] for entry in entries_by_selector(wanted).values()}
+    names = _names(wanted)
     specs = {full_name(vmi): vmi["spec"] for vmi in vmis if is_live(vmi)}
     for vm in vms:
         specs[full_name(vm)] = {} if is_ours(vm) else dig(vm, "spec", "template", "spec")

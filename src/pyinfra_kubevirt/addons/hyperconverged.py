@@ -13,7 +13,9 @@ from pyinfra_kubevirt.objects import Object, Ref, dig
 
 API_VERSIONS = ("hco.kubevirt.io/v1beta1", "hco.kubevirt.io/v1")
 KIND = "HyperConverged"
-_DEVICE_LISTS = {name: parent for name, parent in LISTS.items() if name != "featureGates"}
+_DEVICE_LISTS = {
+    name: parent for name, parent in LISTS.items() if name not in ("featureGates", "usb")
+}
 _THEIR_SELECTOR, _OUR_SELECTOR = "pciDeviceSelector", "pciVendorSelector"
 
 
@@ -89,6 +91,7 @@ def _require_no_more_gates(hco: Object, view: Object, wanted: Object) -> None:
     path = ("spec", "configuration", "developerConfiguration", "useEmulation")
     lacking = [gate for gate in feature_gates(wanted) if gate not in feature_gates(view)]
     lacking += ["useEmulation"] if dig(wanted, *path) and not dig(view, *path) else []
+    lacking += ["the USB devices that the guests name"] if members(wanted, "usb") else []
     if lacking:
         raise Refusal.of(
             "gate-unavailable",

@@ -21,6 +21,7 @@ from pyinfra_kubevirt.addons.permitted_devices import (
 )
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged
+from pyinfra_kubevirt.objects.cluster import PCI_DEVICE_PREFIX, USB_DEVICE_PREFIX
 from pyinfra_kubevirt.objects.labels import KUBEVIRT_API, MANAGED, is_ours
 from pyinfra_kubevirt.settings import Settings
 
@@ -200,12 +201,14 @@ def _require_agreement(ours: Object, theirs: Object) -> None:
 
     if offer(ours) != offer(theirs):
         provider = "nvidia-plugin" if theirs.get("externalResourceProvider") else "kubevirt"
+        adopt = f'Set gpu_resource_name="{theirs["resourceName"]}" and gpu_provider="{provider}"'
+        if ours["resourceName"].startswith((PCI_DEVICE_PREFIX, USB_DEVICE_PREFIX)):
+            adopt = "Take the device out of the guest's settings"
         raise Refusal.of(
             "selector-taken",
             f"someone else permits {selector_of(ours)} as {offer(theirs)}; the settings ask for "
             f"{offer(ours)}",
-            f'Set gpu_resource_name="{theirs["resourceName"]}" and gpu_provider="{provider}", or '
-            "remove that entry with `kubectl -n kubevirt edit kubevirt`.",
+            f"{adopt}, or remove that entry with `kubectl -n kubevirt edit kubevirt`.",
         )
 
 

@@ -13,6 +13,7 @@ LISTS = {
     "featureGates": "developerConfiguration",
     "pciHostDevices": _PERMITTED,
     "mediatedDevices": _PERMITTED,
+    "usb": _PERMITTED,
     "mediatedDeviceTypes": _MEDIATED,
     "nodeMediatedDeviceTypes": _MEDIATED,
 }
@@ -47,6 +48,10 @@ def selector_of(entry: Object) -> str:
     """Return an entry's selector in the form in which KubeVirt compares it."""
     if "mdevNameSelector" in entry:
         return str(entry["mdevNameSelector"]).replace(" ", "_")
+    if "selectors" in entry:
+        return ",".join(f"{e['vendor']}:{e['product']}" for e in entry["selectors"]).lower()
+    if "pciVendorSelector" not in entry and entry.get("externalResourceProvider"):
+        return str(entry["resourceName"])  # USB devices that another plugin chooses
     return str(entry["pciVendorSelector"]).lower()
 
 

@@ -20,6 +20,8 @@ _MANIFEST_URLS = {
     "metallb": f"{_RAW}/metallb/metallb/{{version}}/config/manifests/metallb-native.yaml",
     "metrics-server": "https://github.com/kubernetes-sigs/metrics-server/releases/download/"
     "{version}/components.yaml",
+    "multus": f"{_RAW}/k8snetworkplumbingwg/multus-cni/{{version}}/"
+    "deployments/multus-daemonset-thick.yml",
 }
 
 # fmt: off
@@ -44,6 +46,8 @@ DIGESTS = {
         "4a672c4891902573a3ff753cece5de1bf1f55dd053403dfec39df9d1636b7ff1",
     "metrics-server/v0.9.0/components.yaml":
         "1cec29a5267809306a2c6ec74a3e449abbb705b4a8beed0c8a1963910f72c79b",
+    "multus/v4.3.0/multus-daemonset-thick.yml":
+        "2d622f697809644a12704497bbf5c3256adc1e7f5b5504655e4993743651b585",
 }
 # fmt: on
 
@@ -71,6 +75,7 @@ def components(settings: Settings) -> list[str]:
         "cdi": True,
         "metrics-server": settings.metrics_server,
         "metallb": bool(settings.metallb_addresses),
+        "multus": settings.builds_cluster and settings.uses_lan,
     }
     return [component for component, is_wanted in wanted.items() if is_wanted]
 

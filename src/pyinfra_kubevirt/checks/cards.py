@@ -10,6 +10,7 @@ from pyinfra_kubevirt.host import (
     check_iommu,
     check_next_boot,
     check_nvidia_loop,
+    check_speed,
 )
 from pyinfra_kubevirt.host.cards import Card
 from pyinfra_kubevirt.host.state import HostState
@@ -49,6 +50,17 @@ PERSISTENCE: tuple[CardCheck, ...] = (
     check_next_boot.binding_survives_a_reboot,
     check_next_boot.iommu_survives_a_reboot,
     check_next_boot.no_driver_comes_first,
+)
+SPEED: tuple[CardCheck, ...] = (check_speed.links_are_wide, check_speed.bars_are_large)
+OF_ANY_DEVICE: tuple[CardCheck, ...] = (
+    *FIRMWARE,
+    *IOMMU,
+    check_iommu.groups_are_isolated,
+    check_drivers.no_driver_is_stuck,
+    check_drivers.no_virtual_functions_are_lost,
+    check_drivers.functions_are_on_vfio,
+    check_card.cards_can_be_reset,
+    *PERSISTENCE,
 )
 
 

@@ -8,12 +8,14 @@ from pyinfra_kubevirt.checks.cards import (
     FIRMWARE,
     GROUP,
     IOMMU,
+    OF_ANY_DEVICE,
     PERSISTENCE,
     CardCheck,
     examine,
 )
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.gpu.check_vfio_nodes import kernel_suits_wanted_kubevirt
+from pyinfra_kubevirt.guests import check_cpus_and_pages, check_devices, check_lan
 from pyinfra_kubevirt.guests.check_fit_host import guests_fit
 from pyinfra_kubevirt.guests.check_settings import doubtful_settings
 from pyinfra_kubevirt.guests.placement import guests_before_placement
@@ -27,6 +29,7 @@ from pyinfra_kubevirt.host import (
     check_node,
 )
 from pyinfra_kubevirt.host.cards import select
+from pyinfra_kubevirt.host.named_devices import as_cards, named_devices
 from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.guests import Guest
@@ -53,8 +56,17 @@ def on_chosen_cards(*checks: CardCheck) -> HostCheck:
         yield from selection.findings
         if not selection.is_spared:
             yield from examine(checks, state, selection.cards, settings)
+        yield from examine_devices(checks, state, settings)
 
     return run
+
+
+def examine_devices(
+    checks: Sequence[CardCheck], state: HostState, settings: Settings
+) -> tuple[Finding, ...]:
+    """Run those of the card checks that suit any PCI device on the guests' `pci_devices`."""
+    devices = as_cards(named_devices(state, settings))
+    return examine([c for c in checks if c in OF_ANY_DEVICE], state, devices) if devices else ()
 
 
 def root_was_available(state: HostState, settings: Settings) -> Iterator[Finding]:
@@ -121,11 +133,20 @@ BINDING: tuple[HostCheck, ...] = (
         check_drivers.functions_are_on_vfio,
     ),
 )
+DEVICES: tuple[HostCheck, ...] = (check_devices.pci_devices_suit, check_devices.usb_devices_suit)
+CPUS_AND_PAGES: tuple[HostCheck, ...] = (
+    check_cpus_and_pages.kubelet_pins_cpus,
+    check_cpus_and_pages.pages_are_reserved,
+    check_cpus_and_pages.pinned_guests_fit_their_nodes,
+)
+LAN: tuple[HostCheck, ...] = (check_lan.bridges_lead_to_the_lan,)
+WORKSTATION = (*DEVICES, *CPUS_AND_PAGES, *LAN)
 PREFLIGHT: tuple[HostCheck, ...] = (
     on_chosen_cards(*FIRMWARE, *IOMMU, *GROUP, *DRIVERS, *PERSISTENCE),
     check_machine.kvm_is_available,
     *INSTALLABLE,
     *SURROUNDINGS,
+    *WORKSTATION,
     kernel_suits_wanted_kubevirt,
     root_was_available,
 )

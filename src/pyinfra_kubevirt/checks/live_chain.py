@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pyinfra_kubevirt.checks import host
-from pyinfra_kubevirt.checks.cards import FIRMWARE, PERSISTENCE, examine
+from pyinfra_kubevirt.checks.cards import DRIVERS, FIRMWARE, GROUP, PERSISTENCE, SPEED, examine
 from pyinfra_kubevirt.checks.chain import (
     CLUSTER_LINKS,
     HOST_LINKS,
@@ -14,18 +14,20 @@ from pyinfra_kubevirt.checks.chain import (
     unseen,
 )
 from pyinfra_kubevirt.checks.cluster import LINKS
-from pyinfra_kubevirt.findings import Severity
+from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.gpu.check_offered import node_name
 from pyinfra_kubevirt.gpu.providers import Drivers, Provider, View, provider_of
 from pyinfra_kubevirt.gpu.providers.availability import card_availability, permitted_offers, places
 from pyinfra_kubevirt.guests.check_presence import declared_guests_exist
 from pyinfra_kubevirt.guests.check_vm import GUESTS
+from pyinfra_kubevirt.guests.network import lan_address
 from pyinfra_kubevirt.host import check_machine
 from pyinfra_kubevirt.host.binding import is_bound_at_boot
 from pyinfra_kubevirt.host.cards import Card, Selection, candidates, functions_of, select
+from pyinfra_kubevirt.host.check_speed import cores_are_near
 from pyinfra_kubevirt.host.pci import PciDevice
 from pyinfra_kubevirt.host.state import HostState
-from pyinfra_kubevirt.objects import dig
+from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.objects.cluster import ClusterState
 from pyinfra_kubevirt.settings import Settings
 
@@ -54,8 +56,31 @@ def diagnose_host(
     ]
     if state.is_seen:
         links["cluster"] = links["cluster"].adding(of_the_node)
+        for link, findings in _of_workstations(state, settings, selection.cards).items():
+            links[link] = links[link].adding(findings)
     waived = {key: _waiving(link, settings.waived_findings) for key, link in links.items()}
     return Diagnosis(name, waived, state, selection.cards, guests)
+
+
+def _of_workstations(
+    state: HostState, settings: Settings, cards: Sequence[Card]
+) -> dict[str, Sequence[Finding]]:
+    """Return, by link, what is wrong with the guests' other hardware or slows their cards."""
+    return {
+        "firmware": [
+            *host.examine_devices(FIRMWARE, state, settings),
+            *examine(SPEED, state, cards),
+        ],
+        "group": host.examine_devices(GROUP, state, settings),
+        "drivers": [
+            *host.examine_devices(DRIVERS, state, settings),
+            *host.run(host.DEVICES, state, settings),
+        ],
+        "persistence": host.examine_devices(PERSISTENCE, state, settings),
+        "advertised": host.run(host.CPUS_AND_PAGES, state, settings),
+        "allocated": list(cores_are_near(state, cards)),
+        "network": host.run(host.LAN, state, settings),
+    }
 
 
 def _unseen_host() -> dict[str, Link]:
@@ -141,6 +166,10 @@ def _cluster_links(cluster: ClusterState, state: HostState, settings: Settings) 
         "disk": (f"CDI is ready; DataVolumes: {len(cluster.data_volumes)}", ""),
         "network": ("the address pool has an announcer; stage 10 connects to a guest", no_pool),
     }
+    if on_lan := [
+        f"{Ref.of(vmi).name} at {at}" for vmi in cluster.vmis if (at := lan_address(vmi))
+    ]:
+        described["network"] = (f"on the LAN: {', '.join(on_lan)}; stage 10 connects", "")
     checks = LINKS | {"VM": (*LINKS["VM"], *GUESTS)}
     links = {
         link: Link((), *described[link]).adding(

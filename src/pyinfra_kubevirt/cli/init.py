@@ -15,7 +15,7 @@ from pyinfra_kubevirt.checks.chain import Diagnosis
 from pyinfra_kubevirt.cli.inventory_text import inventory_text, secret_keys
 from pyinfra_kubevirt.cli.options import data_option, gpu_option
 from pyinfra_kubevirt.cli.proposal import Proposal, possible_cards, propose
-from pyinfra_kubevirt.cli.report import card_table
+from pyinfra_kubevirt.cli.report import card_table, usb_table
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.remote.readonly_shell import ReadOnlyShell
@@ -60,7 +60,8 @@ def init(
     hosts = propose({name: (_look_at(name, values), values) for name, values in given.items()})
 
     for host in hosts:
-        if table := card_table(Diagnosis(host.name, {}, host.state), possible_cards(host.state)):
+        cards = card_table(Diagnosis(host.name, {}, host.state), possible_cards(host.state))
+        if table := "\n\n".join(filter(None, (cards, usb_table(host.state)))):
             click.echo(f"{host.name}\n{table}\n" if len(hosts) > 1 else f"{table}\n")
     try:
         with output.open("x", encoding="utf-8") as file:

@@ -35,6 +35,8 @@ def render(inventory: str, data: tuple[str, ...], urls: bool, images: bool) -> N
     guests = [guest for each in hosts.values() for guest in each.declared_guests]
     for finding in dict.fromkeys(doubtful_settings(guests)):
         click.echo(str(finding), err=True)
+    for guest in dict.fromkeys(each.name for each in guests if each.pci_devices):
+        click.echo(f"# Left out: the pci_devices of {guest}, whose ids only its host can tell")
     for secret in (obj for obj in objects if obj["kind"] == "Secret"):
         # Even an empty one, once applied, could replace the real one.
         click.echo(f"# Left out: {Ref.of(secret)}, with the keys {', '.join(secret['data'])}")

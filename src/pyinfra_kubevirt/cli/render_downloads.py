@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pyinfra_kubevirt.addons import hostpath, patches, pins
+from pyinfra_kubevirt.addons import hostpath, multus, patches, pins
 from pyinfra_kubevirt.cluster.containerd import pause_image
 from pyinfra_kubevirt.cluster.packages import repository_url
 from pyinfra_kubevirt.gpu import proof_vm
@@ -41,6 +41,8 @@ def images(settings: Settings, bundles: Mapping[str, list[Object]]) -> list[str]
     if operator := bundles.get("hostpath-provisioner"):
         version = settings.hostpath_provisioner_version
         adjusted["hostpath-provisioner"] = hostpath.operator(operator, version, None)
+    if daemon := bundles.get("multus"):
+        adjusted["multus"] = multus.patched(daemon, settings.multus_version)
     objects = [obj for each in adjusted.values() for obj in each]
     found = {*_named_in([o for o in objects if o["kind"] != "CustomResourceDefinition"])}
     for image in [each for each in found if "/virt-operator:" in each]:

@@ -9,7 +9,10 @@ from pyinfra_kubevirt.cli import render_platform
 from pyinfra_kubevirt.disks import volumes
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.gpu.providers import View, provider_of
-from pyinfra_kubevirt.gpu.providers.choice import guest_request, models_unknown, obstacles
+from pyinfra_kubevirt.gpu.providers.choice import models_unknown, obstacles
+from pyinfra_kubevirt.guests.devices import permits
+from pyinfra_kubevirt.guests.host_hardware import hardware_request, lan_network
+from pyinfra_kubevirt.guests.network import attachment
 from pyinfra_kubevirt.guests.placement import Homes, Placement
 from pyinfra_kubevirt.guests.service import service
 from pyinfra_kubevirt.guests.vm import boot_secrets, virtual_machine
@@ -48,7 +51,7 @@ def own_objects(
             view = replace(view, node=settings.node_name)
         if faults := [*models_unknown(view), *obstacles(view)]:
             raise Refusal(*faults)
-        entries = provider_of(settings).entries(view)
+        entries = [*provider_of(settings).entries(view), *permits(host, guests)]
         resource = kubevirt.custom_resource(settings, resource, {view.owner: entries})
         found[kubevirt.REF] = resource
         for obj in _of_host(view, guests):
@@ -95,7 +98,7 @@ def _of_host(view: View, guests: Sequence[Guest]) -> Iterator[Object]:
 
 
 def _of_guest(view: View, guest: Guest) -> Iterator[Object]:
-    settings, cards = view.settings, guest_request(view, guest)
+    settings, cards = view.settings, hardware_request(view, guest)
     disk = volumes.volume_ref(settings.vm_namespace, volumes.disk_name(guest))
     golden = _golden(view, guest)
     own = [golden, *volumes.guest_volumes(guest, disk, golden, settings.node_name)]
@@ -107,7 +110,9 @@ def _of_guest(view: View, guest: Guest) -> Iterator[Object]:
     for volume in own:
         yield volumes.in_class(volume, settings.volume_class)
     yield from boot_secrets(settings, guest)
-    yield virtual_machine(settings, guest, disk.name, cards)
+    if guest.lan:
+        yield attachment(settings, guest.lan, view.host)
+    yield virtual_machine(settings, guest, disk.name, cards, lan_network=lan_network(view, guest))
     yield service(settings, guest)
 
 

@@ -10,6 +10,7 @@ from click import style
 from pyinfra_kubevirt.checks.chain import Diagnosis, Link, Verdict
 from pyinfra_kubevirt.findings import Finding
 from pyinfra_kubevirt.host.cards import Card, functions_of
+from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.stage_commands import runnable
 
 _COLOURS = {
@@ -39,7 +40,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
             }
             for card in diagnosis.cards
         ],
-    }
+    } | ({"usb_devices": usb} if (usb := _usb_rows(diagnosis.state)) else {})
 
 
 def finding_as_json(finding: Finding) -> dict[str, Any]:
@@ -68,6 +69,7 @@ def as_text(diagnosis: Diagnosis) -> str:
         _findings(leading),
         "\n".join(_link_row(name, link) for name, link in links.items()),
         card_table(diagnosis, diagnosis.cards),
+        usb_table(diagnosis.state),
         _findings(others),
     ]
     return "\n\n".join([headline, *(indent(block, "  ") for block in blocks if block)])
@@ -95,6 +97,27 @@ def card_table(diagnosis: Diagnosis, cards: Sequence[Card]) -> str:
     if not any(row[-1] for row in rows[1:]):
         return "\n".join(aligned([row[:-1] for row in rows])) if cards else ""
     return "\n".join(aligned(rows))
+
+
+def usb_table(state: HostState) -> str:
+    """List the USB devices that `usb_devices` can name; empty if the host has none."""
+    rows = [[text or "-" for text in row.values()] for row in _usb_rows(state)]
+    heading = ("USB id", "Port", "Controller", "Host uses it for", "Name")
+    return "\n".join(aligned([heading, *rows])) if rows else ""
+
+
+def _usb_rows(state: HostState) -> list[dict[str, str]]:
+    return [
+        {
+            "id": each.usb_id,
+            "port": each.port,
+            "controller": each.controller,
+            "host_use": " and ".join(state.uses.get(each.port, ())),
+            "name": each.name,
+        }
+        for each in state.usb_devices
+        if not each.is_hub
+    ]
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:

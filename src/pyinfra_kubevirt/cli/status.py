@@ -123,7 +123,9 @@ def _size_or_state(disk: Object) -> str:
 
 def _guest_cells(guest: Object) -> list[str | None]:
     disks = (f"{disk['name']} ({_size_or_state(disk)})" for disk in guest["disks"])
-    ways_in = _ways_in(guest["connect"])
+    ways_in = list(_ways_in(guest["connect"]))
+    if lan := guest.get("lan"):
+        ways_in.append(f"LAN {lan['address'] or 'by MAC ' + lan['mac']}")
     lists = [", ".join(each) for each in (disks, guest["addresses"], ways_in)]
     return [guest["name"], guest["state"], guest["node"], *lists]
 

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
+from pyinfra_kubevirt.disks.guest_identity import lan_mac_in
 from pyinfra_kubevirt.disks.vm_volumes import volumes_of
 from pyinfra_kubevirt.disks.volumes import SIZE, note
 from pyinfra_kubevirt.gpu.providers import View
 from pyinfra_kubevirt.gpu.providers.availability import card_availability, permitted_offers, places
 from pyinfra_kubevirt.guests.endpoint import address_of_node, outside_endpoint
+from pyinfra_kubevirt.guests.network import has_lan, lan_address
 from pyinfra_kubevirt.objects import Object, dig, is_true, quantity
 from pyinfra_kubevirt.objects.cluster import (
     ClusterState,
@@ -94,7 +96,12 @@ def guest_rows(cluster: ClusterState, addresses: Mapping[str, str | None]) -> It
             "disks": list(_disks(cluster, vm)),
             "addresses": [each["ipAddress"] for each in interfaces if each.get("ipAddress")],
             "connect": list(_endpoints(cluster, vm, node_address)),
-        }
+        } | _lan(template["spec"], instance)
+
+
+def _lan(spec: Object, instance: Object | None) -> Object:
+    lan = {"address": lan_address(instance), "mac": lan_mac_in(spec)}
+    return {"lan": lan} if has_lan(spec) else {}
 
 
 def _disks(cluster: ClusterState, vm: Object) -> Iterator[Object]:

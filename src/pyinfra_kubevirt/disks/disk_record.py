@@ -46,6 +46,7 @@ def _identity(disk: Object | None, vm: Object | None) -> dict[str, str]:
         guest_identity.SERIAL,
         guest_identity.UUID,
         guest_identity.MAC,
+        guest_identity.LAN_MAC,
         guest_identity.SECURE_BOOT,
     )
     on_disk = {key: value for key in keys if (value := note(disk, key))}

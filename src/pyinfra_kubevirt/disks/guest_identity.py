@@ -8,10 +8,14 @@ from uuid import NAMESPACE_URL, uuid5
 
 from pyinfra_kubevirt.disks.volumes import note
 from pyinfra_kubevirt.objects import Object, dig
+from pyinfra_kubevirt.objects.stragglers import pinned_node
 
 SERIAL = "pyinfra-kubevirt/serial"
 UUID = "pyinfra-kubevirt/uuid"
 MAC = "pyinfra-kubevirt/mac-address"
+LAN = "lan"
+"""The name of a VM's interface on the host's LAN."""
+LAN_MAC = "pyinfra-kubevirt/lan-mac-address"
 SECURE_BOOT = "pyinfra-kubevirt/secure-boot"
 SYSTEM_DISK = "pyinfra-kubevirt/system-disk"
 """The volume that the guest booted from when a reset deleted its VirtualMachine."""
@@ -62,16 +66,37 @@ def mac_of(namespace: str, guest: str, vm: Object | None, disk: Object | None) -
     return note(disk, MAC) or f"02:{digest[:5].hex(':')}"
 
 
+def lan_mac_in(spec: Object | None) -> str:
+    """Return the MAC address of an instance's interface on the LAN; empty if it has none."""
+    interfaces = dig(spec, "domain", "devices", "interfaces", default=[])
+    return next((each.get("macAddress", "") for each in interfaces if each["name"] == LAN), "")
+
+
+def first_lan_mac(mac: str, node: str | None, disk: Object | None) -> str:
+    """Return the LAN's MAC address for a VM that has none: the noted one, or a derived one.
+
+    The node goes into it, because two clusters on one LAN may each have a guest of the same name.
+    """
+    return note(disk, LAN_MAC) or f"06:{sha256(f'{mac}/{node}'.encode()).digest()[:5].hex(':')}"
+
+
 def identity_notes(vm: Object | None, disk: Object | None) -> dict[str, str]:
     """Return the notes that the disk needs to pass on this VM's serial, UUID and MAC address."""
     if vm is None:
         return {}
     names = vm["metadata"]["namespace"], vm["metadata"]["name"]
-    return serial_note(vm, disk) | {
-        key: value
-        for key, choose in ((UUID, uuid_of), (MAC, mac_of))
-        if (value := choose(*names, vm, disk)) not in ("", choose(*names, None, disk))
-    }
+    spec = dig(vm, "spec", "template", "spec")
+    unnoted = first_lan_mac(mac_of(*names, vm, disk), pinned_node(spec), disk)
+    lan = {} if lan_mac_in(spec) in ("", unnoted) else {LAN_MAC: lan_mac_in(spec)}
+    return (
+        serial_note(vm, disk)
+        | lan
+        | {
+            key: value
+            for key, choose in ((UUID, uuid_of), (MAC, mac_of))
+            if (value := choose(*names, vm, disk)) not in ("", choose(*names, None, disk))
+        }
+    )
 
 
 def secure_boot_of(vm: Object | None, disk: Object | None) -> bool | None:

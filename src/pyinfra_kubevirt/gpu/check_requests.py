@@ -7,6 +7,7 @@ from pyinfra_kubevirt.findings import Finding
 from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.objects import Object, dig
 from pyinfra_kubevirt.objects.cluster import (
+    USB_DEVICE_PREFIX,
     ClusterState,
     devices_asked,
     full_name,
@@ -42,6 +43,8 @@ def requests_can_be_met(
                     f"{guest} asks for {asked}; permitted: {', '.join(sorted(names)) or 'none'}",
                     "Make the guest's deviceName equal a permitted resourceName exactly.",
                 )
+            elif asked.startswith(USB_DEVICE_PREFIX):
+                continue  # It may be unplugged while its guest is off, and has checks of its own.
             elif not any(cluster.allocatable(asked, n["metadata"]["name"]) for n in cluster.nodes):
                 yield Finding(
                     "request-not-offered",

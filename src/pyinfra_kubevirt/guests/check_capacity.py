@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from pyinfra_kubevirt.cluster.kubelet_policy import cpus_to_reserve
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.gpu import proof_record
 from pyinfra_kubevirt.gpu.providers import View
@@ -41,8 +42,11 @@ def room_on_host(
     if not (guests and state.memory_bytes):
         return
     kept = _LEAST_FOR_THE_HOST
-    if settings.builds_cluster and not state.node.has_kubelet:
+    # What stage 00 sets aside for guests is taken from the cluster, before it can be asked.
+    sets_aside = any(guest.dedicated_cpus or guest.hugepages for guest in guests)
+    if settings.builds_cluster and (sets_aside or not state.node.has_kubelet):
         kept = kept.at_least(_kept_by_a_new_node(state.role, settings))
+        kept += Resources(cpu=1000 * cpus_to_reserve(state, settings))
     needs = [launcher_requests(guest) for guest in guests]
     cpu = state.cpu_count * 1000 if state.cpu_count else total(needs).cpu + kept.cpu
     size = Resources(state.memory_bytes, cpu)
@@ -50,17 +54,24 @@ def room_on_host(
 
 
 def room_for_proof(state: HostState, settings: Settings, guests: int) -> Iterator[Finding]:
-    """Whether a host that is not a node yet will hold this many proof guests at once."""
-    if not (guests and state.memory_bytes and settings.builds_cluster) or state.node.has_kubelet:
+    """Whether a host that is not a node yet, or has huge pages, holds this many proof guests."""
+    in_pages = sum(
+        quantity(g.memory) for g in settings.declared_guests if g.hugepages and not g.is_kept_off
+    )
+    if not (guests and state.memory_bytes and settings.builds_cluster):
+        return
+    if state.node.has_kubelet and not in_pages:
         return
     each = launcher_requests(_PROOF_GUEST).memory
     kept = _kept_by_a_new_node(state.role, settings).memory
-    if guests * each + kept > state.memory_bytes:
+    if guests * each + kept + in_pages > state.memory_bytes:
         yield Finding(
             "memory-short",
             f"the proof starts a guest on each of {guests} card(s), and each guest needs "
             f"{size_shown(each)}: the host has {size_shown(state.memory_bytes)}, and the cluster "
-            f"itself needs {size_shown(kept)}",
+            f"itself needs {size_shown(kept)}"
+            + f"; huge pages take {size_shown(in_pages)}"
+            * bool(in_pages),
             "Add memory to the host, or list fewer cards in gpu_pci_addresses.",
         )
 
@@ -123,6 +134,7 @@ def _is_new_or_resized(view: View, guest: Guest) -> bool:
         quantity(dig(domain, "memory", "guest", default=0)) != quantity(guest.memory)
         or dig(domain, "cpu", "cores") != guest.cpus
         or bool(dig(domain, "devices", "gpus")) != bool(guest.gpus)
+        or bool(dig(domain, "cpu", "dedicatedCpuPlacement")) != guest.dedicated_cpus
     )
 
 
@@ -185,7 +197,8 @@ def _shortages(
         yield Finding(
             "cpu-short",
             short,
-            "Lower a guest's cpus (windows_vm_cpus). By default, each requests a tenth of a CPU.",
+            "Lower a guest's cpus (windows_vm_cpus). Each requests a tenth of a CPU by default, "
+            "and a whole one with dedicated_cpus.",
         )
 
 

@@ -21,10 +21,16 @@ class Resources:
 
     @classmethod
     def of(cls, amounts: Object | None) -> "Resources":
-        """Parse a container's requests or a node's allocatable resources."""
+        """Parse a container's requests or a node's allocatable resources.
+
+        Huge pages count as memory, since stage 00 reserves just as many as the guests need.
+        """
         cpu = str(dig(amounts, "cpu", default=0))
         thousandths = Decimal(cpu[:-1]) if cpu.endswith("m") else _whole_cpus(cpu) * 1000
-        return cls(quantity(dig(amounts, "memory", default=0)), ceil(thousandths))
+        sizes = (
+            n for key, n in (amounts or {}).items() if key.startswith(("memory", "hugepages-"))
+        )
+        return cls(sum(map(quantity, sizes)), ceil(thousandths))
 
     def __add__(self, other: "Resources") -> "Resources":
         return Resources(self.memory + other.memory, self.cpu + other.cpu)
@@ -65,6 +71,10 @@ _FIXED_OVERHEAD = (100 + 25 + 25 + 40 + 30 + 8 + 32) * MIB
 _EACH_CPU, _SWTPM, _VFIO = 8 * MIB, 53 * MIB, GIB
 _CONSOLE_LOG = Resources(35_000_000, 5)
 _CONTAINER_DISK = Resources(1_000_000, 1)
+# A pinned guest's containers request as much as they are limited to.
+_PINNED_CONSOLE_LOG = Resources(60_000_000, 15)
+_PINNED_CONTAINER_DISK = Resources(40_000_000, 10)
+_PINNING = 100 * MIB
 _GUEST_CPUS_TO_ONE = 10
 
 
@@ -75,14 +85,17 @@ def launcher_requests(guest: Guest, kubevirt: Object | None = None) -> Resources
     # KubeVirt rounds up to a thousand bytes before it works out the page tables.
     page_tables = -(-memory // 1000) * 1000 // 512
     overhead = page_tables + _FIXED_OVERHEAD + _EACH_CPU * guest.cpus
-    overhead += _VFIO * bool(guest.gpus) + _SWTPM * guest.has_tpm
+    # KubeVirt counts a USB device as VFIO too.
+    overhead += _VFIO * bool(guest.gpus or guest.pci_devices or guest.usb_devices)
+    overhead += _SWTPM * guest.has_tpm + _PINNING * guest.dedicated_cpus
     overhead = int(overhead * float(configuration.get("additionalGuestMemoryOverheadRatio") or 1))
     ratio = dig(configuration, "developerConfiguration", "cpuAllocationRatio") or _GUEST_CPUS_TO_ONE
+    ratio = 1 if guest.dedicated_cpus else ratio
     containers = [Resources(memory + overhead, ceil(guest.cpus * 1000 / ratio))]
     if dig(configuration, "virtualMachineOptions", "disableSerialConsoleLog") is None:
-        containers.append(_CONSOLE_LOG)
+        containers.append(_PINNED_CONSOLE_LOG if guest.dedicated_cpus else _CONSOLE_LOG)
     if guest.is_windows and guest.is_installed_from_cd:
-        containers.append(_CONTAINER_DISK)
+        containers.append(_PINNED_CONTAINER_DISK if guest.dedicated_cpus else _CONTAINER_DISK)
     return total(containers)
 
 
@@ -121,6 +134,7 @@ _KUBEVIRT_AND_CDI = (
     Workload("cdi-uploadproxy", 150, 100),
 )
 _METRICS_SERVER = Workload("metrics-server", 200, 100)
+_MULTUS = Workload("kube-multus-ds", 50, 100, runs_on="every node")
 _HOSTPATH = Workload("hostpath-provisioner-operator", 150, 10)
 
 
@@ -135,5 +149,6 @@ def addon_workloads(settings: Settings) -> list[Workload]:
     return [
         *_KUBEVIRT_AND_CDI,
         *[_METRICS_SERVER] * settings.metrics_server,
+        *[_MULTUS] * (settings.builds_cluster and settings.uses_lan),
         *[_HOSTPATH] * (settings.storage_provisioner == "hostpath"),
     ]

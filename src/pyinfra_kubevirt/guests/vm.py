@@ -1,11 +1,20 @@
 """A guest's VirtualMachine, and the Secrets that it boots with."""
 
-from pyinfra_kubevirt.disks.guest_identity import mac_of, serial_of, uuid_of
+from pyinfra_kubevirt.disks.guest_identity import (
+    LAN,
+    first_lan_mac,
+    lan_mac_in,
+    mac_of,
+    serial_of,
+    uuid_of,
+)
 from pyinfra_kubevirt.disks.vm_volumes import SYSTEM, further_entry
 from pyinfra_kubevirt.disks.volumes import cd_name, further_name
+from pyinfra_kubevirt.guests.network import network_data
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.objects.labels import KUBEVIRT_API, MANAGED
 from pyinfra_kubevirt.objects.secrets import secret
+from pyinfra_kubevirt.objects.stragglers import pinned_node
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.guests import Guest
 
@@ -61,12 +70,14 @@ def virtual_machine(
     cards: Object,
     live: Object | None = None,
     volume: Object | None = None,
+    lan_network: str | None = None,
 ) -> Object:
     """Return a guest's VirtualMachine.
 
     Its run strategy is taken from `live`, because once the VM exists the user decides whether it
-    runs. `cards` is the part of the instance's spec that asks for cards, in the provider's form.
+    runs. `cards` is the part of the instance's spec that asks for cards and other hardware.
     `volume` is the disk's DataVolume, which may hold the serial of an earlier VirtualMachine.
+    `lan_network` names the NetworkAttachmentDefinition of a guest that has `lan`.
     """
     power = {"runStrategy": "Halted" if guest.is_kept_off else RUN_STRATEGY}
     if live is not None:
@@ -111,10 +122,25 @@ def virtual_machine(
         "networks": [{"name": "default", "pod": {}}],
         "volumes": [volume for _, volume in drives],
     }
+    if lan_network:
+        mac = lan_mac_in(dig(live, "spec", "template", "spec"))
+        mac = mac or first_lan_mac(interface["macAddress"], pinned_node(cards), volume)
+        _add_lan(spec, guest, lan_network, mac)
     template = {"metadata": {"labels": {GUEST_LABEL: guest.name}}, "spec": merged(spec, cards)}
     return vm_ref(settings, guest).stub(
         metadata={"labels": MANAGED}, spec={**power, "template": template}
     )
+
+
+def _add_lan(spec: Object, guest: Guest, network: str, mac: str) -> None:
+    """Add the second interface. The first stays, since the guest's Service leads to it."""
+    interfaces = spec["domain"]["devices"]["interfaces"]
+    first = interfaces[0]
+    interfaces.append({"name": LAN, "model": first["model"], "macAddress": mac, "bridge": {}})
+    spec["networks"].append({"name": LAN, "multus": {"networkName": network}})
+    for volume in spec["volumes"]:
+        if "cloudInitNoCloud" in volume and not guest.is_windows:
+            volume["cloudInitNoCloud"]["networkData"] = network_data(first["macAddress"], mac)
 
 
 def drivers_image(settings: Settings) -> str:

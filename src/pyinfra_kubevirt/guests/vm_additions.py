@@ -10,6 +10,7 @@ from copy import deepcopy
 
 from pyinfra_kubevirt.disks.vm_volumes import SYSTEM, system_volume, volume_name
 from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.guests.network import NETWORK_DATA_MARK
 from pyinfra_kubevirt.guests.vm import GUEST_LABEL
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.objects.labels import OUR_ENTRIES, read_annotation, recording_entries
@@ -45,6 +46,9 @@ def with_additions(
         _take_over_cards(spec, present)
     _require_free_names(vm, present, earlier)
     _follow_boot_order(spec, present, earlier)
+    for source in (each.get("cloudInitNoCloud", {}) for each in _entries(present, "volumes")):
+        if source.get("networkData", "").startswith(NETWORK_DATA_MARK):
+            del source["networkData"]  # It is ours, so it must not outlast `lan`.
     for key, path in _LISTS.items():
         if entries := _joined(_entries(spec, key), _entries(present, key), earlier.get(key, [])):
             dig(spec, *path)[key] = entries

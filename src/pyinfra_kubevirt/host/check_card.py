@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.host.binding import next_cmdline
 from pyinfra_kubevirt.host.cards import Card
-from pyinfra_kubevirt.host.pci import AMD, INTEL, PciDevice
+from pyinfra_kubevirt.host.pci import AMD, CLASSIC_BAR, INTEL, PciDevice
 from pyinfra_kubevirt.host.state import HostState, kernel_option
 
-_CLASSIC_BAR = 256 << 20
 # Polaris, Vega and the first Navi, by the start of their device ids.
 _AMD_RESET_BUG = (
     "67c",
@@ -96,7 +95,7 @@ def bars_are_usable(state: HostState, cards: Sequence[Card]) -> Iterator[Finding
                 f"{option or 'update the firmware, or try another slot'}.",
             )
         for bar in gpu.bars:
-            if gpu.vendor == AMD and bar.is_resizable and bar.size > _CLASSIC_BAR:
+            if gpu.vendor == AMD and bar.is_resizable and bar.size > CLASSIC_BAR:
                 yield Finding(
                     "resizable-bar",
                     f"BAR {bar.index} of {gpu} is enlarged to {bar.size >> 20} MiB, which some AMD "

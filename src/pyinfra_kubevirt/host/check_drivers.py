@@ -22,6 +22,8 @@ def bind_at_boot(state: HostState, cards: Sequence[Card]) -> str:
     match cards:
         case [card] if card.is_guessed and state.is_root and not host_claims(state, card):
             return f"{run_host_stage(state)} --data gpu_pci_addresses={card.gpu.address}"
+    if cards and not any(card.gpu.is_gpu for card in cards):
+        return run_host_stage(state)
     return f"{run_host_stage(state)}  # with your cards in gpu_pci_addresses"
 
 

@@ -32,7 +32,7 @@ def kept_free(state: HostState, settings: Settings, folder: str) -> int:
     if filesystem is None:
         return 0
     sizes = [0]
-    for signal, threshold in _thresholds(_configuration(state, settings)):
+    for signal, threshold in _thresholds(eviction_configuration(state, settings)):
         watched = state.filesystems.get(WATCHED.get(signal, ""))
         if watched and watched.device == filesystem.device:
             # The kubelet does not start with a threshold that is no quantity.
@@ -41,7 +41,7 @@ def kept_free(state: HostState, settings: Settings, folder: str) -> int:
     return max(sizes)
 
 
-def _configuration(state: HostState, settings: Settings) -> Object:
+def eviction_configuration(state: HostState, settings: Settings) -> Object:
     """Return the kubelet's eviction configuration, or the one that it is about to get."""
     if state.node.eviction is not None:
         return state.node.eviction

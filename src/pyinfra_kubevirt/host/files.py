@@ -9,6 +9,7 @@ from typing import Self
 from pyinfra_kubevirt.host.paths import FSTAB
 from pyinfra_kubevirt.redaction import without_url_secrets
 
+HEADER = "# Written by pyinfra-kubevirt. Its next run undoes any edit."
 _PROXY_LOGIN = re.compile(r"(proxy\"?\s*=\s*\"?)(?!\w+://)\S*@", re.IGNORECASE)
 # mount.cifs takes the password after the user's name.
 _CIFS_PASSWORD = re.compile(r"(\buser(?:name)?=[^\s,%]*%)\S+", re.IGNORECASE)

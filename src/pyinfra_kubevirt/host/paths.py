@@ -38,6 +38,23 @@ READ_BY_CONTAINERD = (CONTAINERD_CONFIG, CONTAINERD_PROXY, PRIVATE_CA)
 VIRTCTL = "/usr/local/bin/virtctl"
 LOCAL_PATH = "/opt/local-path-provisioner"
 
+KUBELET_POLICY_FOLDER = "/etc/pyinfra-kubevirt/kubelet.d"
+KUBELET_POLICY = f"{KUBELET_POLICY_FOLDER}/dedicated-cpus.conf"
+KUBELET_POLICY_DROP_IN = "/etc/systemd/system/kubelet.service.d/30-pyinfra-kubevirt-cpus.conf"
+CPUS_AND_PAGES = "/etc/tmpfiles.d/pyinfra-kubevirt.conf"
+
+BRIDGE_RECORD = f"{STATE}/bridge.json"
+# Read in order of name, so this comes after the file that defines the bridge's port.
+NETPLAN_BRIDGE = "/etc/netplan/zz-pyinfra-kubevirt.yaml"
+CLOUD_INIT_NETWORK = "/etc/cloud/cloud.cfg.d/zz-pyinfra-kubevirt-network.cfg"
+# These exist only from the start of a change to the network until it is confirmed or undone.
+NETWORK_CHANGE = f"{STATE}/network-change"
+NETWORK_APPLY, NETWORK_UNDO = f"{NETWORK_CHANGE}/apply.sh", f"{NETWORK_CHANGE}/undo.sh"
+NETWORK_APPLIED = f"{NETWORK_CHANGE}/applied"
+NETWORK_APPLY_UNIT = "pyinfra-kubevirt-network-apply"
+NETWORK_UNDO_UNIT = "pyinfra-kubevirt-network-undo"
+NETWORK_LOCK = "/run/pyinfra-kubevirt.network.lock"
+
 # Read together, in one command.
 MANAGED = (
     RECORD,
@@ -58,4 +75,13 @@ MANAGED = (
     CONTAINERD_PROXY,
     PRIVATE_CA,
     KEPT_DISKS,
+    KUBELET_POLICY,
+    KUBELET_POLICY_DROP_IN,
+    CPUS_AND_PAGES,
+    BRIDGE_RECORD,
+    NETWORK_UNDO,
 )
+
+
+def bridge_drop_in(bridge: str) -> str:
+    return f"/etc/systemd/network/10-netplan-{bridge}.network.d/pyinfra-kubevirt.conf"

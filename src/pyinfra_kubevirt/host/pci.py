@@ -11,6 +11,8 @@ VFIO = "vfio-pci"
 UNSEEN = "????"
 
 AMD, INTEL, NVIDIA = "1002", "8086", "10de"
+CLASSIC_BAR = 256 << 20
+"""The most that a GPU's BAR has without Resizable BAR."""
 _GPU_CLASSES = {"0300", "0302", "0380", "1200"}
 _CONSOLE_VENDORS = {"1a03", "102b"}
 
@@ -32,6 +34,18 @@ class Bar:
     start: int | None
     size: int
     is_resizable: bool = False
+    largest: int = 0
+    """The most that it can be resized to."""
+
+
+@dataclass(frozen=True, slots=True)
+class PcieLink:
+    """A function's link, as it runs now and as it could. Speeds are in GT/s."""
+
+    width: int
+    top_width: int
+    speed: float
+    top_speed: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,6 +70,8 @@ class PciDevice:
     responds: bool | None = None
     is_locked: bool = False
     power_state: str = ""
+    numa_node: int | None = None
+    link: PcieLink | None = None
 
     @property
     def vendor(self) -> str:
@@ -103,6 +119,11 @@ class PciDevice:
     @property
     def is_audio(self) -> bool:
         return self.pci_class == "0403"
+
+    @property
+    def may_have_drives(self) -> bool:
+        """Whether it is a drive, or a controller of drives or of USB."""
+        return self.pci_class.startswith(("01", "0c03"))
 
     @property
     def is_nvswitch(self) -> bool:

@@ -65,6 +65,8 @@ class Record(_Entry):
     packages: dict[str, PackageEntry] = {}
     enabled_before: dict[str, bool] = {}
     sysctls_before: dict[str, int] = {}
+    huge_pages_before: dict[str, int] = {}
+    """By the path of each pool that we fill, the pages that it had before."""
     swap: SwapEntry = SwapEntry()
     cluster: ClusterEntry | None = None
     initramfs: dict[str, InitramfsEntry] = {}

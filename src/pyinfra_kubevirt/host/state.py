@@ -7,9 +7,12 @@ from datetime import datetime
 from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network
 
+from pyinfra_kubevirt.host.interfaces import Interface
 from pyinfra_kubevirt.host.mdev import MdevType
+from pyinfra_kubevirt.host.numa import NumaNode
 from pyinfra_kubevirt.host.pci import PciDevice
 from pyinfra_kubevirt.host.role import Role
+from pyinfra_kubevirt.host.usb import UsbDevice
 from pyinfra_kubevirt.objects import Object
 
 
@@ -21,6 +24,8 @@ class Holder:
     command: str
     node: str
     guest: str = ""
+    cpus: frozenset[int] = field(default=frozenset(), compare=False)
+    """The host's CPUs that a VM may run on."""
 
     def __str__(self) -> str:
         who = f"VM {self.guest}" if self.guest else self.command
@@ -105,6 +110,10 @@ class Node:
     inotify_instances: int | None = None
     # The eviction keys of its KubeletConfiguration.
     eviction: Object | None = None
+    # Its systemReserved, kubeReserved and reservedSystemCPUs.
+    reserves: Object = field(default_factory=dict)
+    # The policy of its CPU manager when it last started.
+    cpu_policy: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +141,8 @@ class HostState:
     has_kvm: bool = False
     memory_bytes: int | None = None
     cpu_count: int | None = None
+    threads_of_a_core: int = 1
+    numa_nodes: Mapping[int, NumaNode] = field(default_factory=dict)
     cmdline: tuple[str, ...] = ()
     next_cmdline: tuple[str, ...] | None = None
     iommu_tables: tuple[str, ...] | None = None
@@ -145,6 +156,7 @@ class HostState:
     nvidia_reloaders: tuple[str, ...] = ()
 
     devices: Mapping[str, PciDevice] = field(default_factory=dict)
+    usb_devices: tuple[UsbDevice, ...] = ()
     mdev_types: tuple[MdevType, ...] = ()
     vgpu_profiles: Mapping[str, int] = field(default_factory=dict)
     groups_seen: bool = True
@@ -157,6 +169,7 @@ class HostState:
     direct_mapped_groups: frozenset[int] = frozenset()
     framebuffers: Mapping[str, range] = field(default_factory=dict)
     holders: Mapping[str, tuple[Holder, ...]] = field(default_factory=dict)
+    # A USB device is listed here too, by its port.
     uses: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     root_is_encrypted: bool = False
     boot_files: tuple[BootFile, ...] = ()
@@ -166,6 +179,10 @@ class HostState:
 
     routes: tuple[Route, ...] = ()
     interface_addresses: tuple[Address, ...] = ()
+    # Keyed by name.
+    interfaces: Mapping[str, Interface] = field(default_factory=dict)
+    # The FORWARD chain's policy and what it accepts, from `iptables -S`, on a host with a bridge.
+    forwarding_rules: tuple[str, ...] = ()
     ufw: Ufw = Ufw()
     # What NetworkManager is told to leave alone.
     unmanaged_devices: tuple[str, ...] = ()

@@ -13,6 +13,8 @@ Objects = tuple[Object, ...]
 CREATED_BY = "kubevirt.io/created-by"
 HOSTNAME = "kubernetes.io/hostname"
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
+# The resources of a guest's `pci_devices` and `usb_devices` begin with these.
+PCI_DEVICE_PREFIX, USB_DEVICE_PREFIX = "pci.kubevirt.io/", "usb.kubevirt.io/"
 STATE_OF = "persistent-state-for"
 """The label by which KubeVirt finds a guest's TPM and EFI state."""
 
@@ -47,9 +49,9 @@ def devices_held(pod: Object, resource: str) -> int:
     )
 
 
-def environment_key(resource: str) -> str:
+def environment_key(resource: str, bus: str = "PCI") -> str:
     """Return the environment variable that tells a launcher its cards. Hyphens are kept."""
-    return "PCI_RESOURCE_" + resource.upper().replace("/", "_").replace(".", "_")
+    return f"{bus}_RESOURCE_" + resource.upper().replace("/", "_").replace(".", "_")
 
 
 def volume_node(volume: Object) -> str | None:
@@ -89,7 +91,7 @@ class ClusterState:
     warning_events: Objects = ()
     """Warning events, oldest first. They are read only while some guest is not ready."""
     environments: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """The PCI_RESOURCE variables of each launcher that could be asked, by `full_name`."""
+    """The device variables of each launcher that could be asked, by `full_name`."""
 
     def node(self, name: str) -> Object | None:
         return next((node for node in self.nodes if node["metadata"]["name"] == name), None)
@@ -121,7 +123,8 @@ class ClusterState:
         return self.claimants(node) | {
             address: guest_of(pod)
             for pod in self.launchers_on(node)
-            for value in self.environments.get(full_name(pod), {}).values()
+            for key, value in self.environments.get(full_name(pod), {}).items()
+            if "PCI_RESOURCE_" in key
             for address in filter(None, value.split(","))
         }
 

@@ -1,5 +1,6 @@
 """Reads the cluster for the checks, with all its requests in flight together."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -134,14 +135,14 @@ def with_environments(client: Client, state: ClusterState, node: str | None) -> 
 
 
 def pci_environment(client: Client, launcher: Object) -> dict[str, str]:
-    """Read the PCI_RESOURCE_ variables from inside a launcher.
+    """Read the PCI_RESOURCE_ and USB_RESOURCE_ variables from inside a launcher.
 
     The kubelet injects these variables, so they are not in the pod's spec.
     """
     metadata = launcher["metadata"]
     lines = client.exec(metadata["namespace"], metadata["name"], "compute", ["env"]).splitlines()
     pairs = (line.partition("=") for line in lines)
-    return {key: value for key, _, value in pairs if "PCI_RESOURCE_" in key}
+    return {key: value for key, _, value in pairs if re.search("(PCI|USB)_RESOURCE_", key)}
 
 
 def _holds_a_card(pod: Object) -> bool:

@@ -14,6 +14,7 @@ from pyinfra.api.host import Host
 from pyinfra_kubevirt.facts.snapshot import HostSnapshot
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.host.cards import Card, functions_of, select
+from pyinfra_kubevirt.host.named_devices import named_devices
 from pyinfra_kubevirt.host.pci import PciDevice
 from pyinfra_kubevirt.host.role import Role
 from pyinfra_kubevirt.host.state import HostState
@@ -222,8 +223,9 @@ class Session:
 
     @property
     def functions_to_bind(self) -> dict[str, PciDevice]:
-        """What stage 00 gives to vfio-pci: nothing, where the provider needs the host's driver."""
-        return functions_of(self.cards) if self.settings.binds_cards else {}
+        """What stage 00 gives to vfio-pci. That leaves out cards that need the host's driver."""
+        cards = functions_of(self.cards) if self.settings.binds_cards else {}
+        return cards | named_devices(self.host_state, self.settings)
 
     @property
     def cluster(self) -> Client:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, Self
 
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from pyinfra_kubevirt.findings import Finding, Refusal
@@ -16,6 +16,7 @@ from pyinfra_kubevirt.settings.guests import Guest, GuestSettings
 from pyinfra_kubevirt.settings.host import GpuSettings, HostSettings
 from pyinfra_kubevirt.settings.platform import PlatformSettings
 from pyinfra_kubevirt.settings.storage import StorageSettings
+from pyinfra_kubevirt.settings.workstation import LanSettings
 
 __all__ = ["Settings"]
 
@@ -37,6 +38,7 @@ _OTHER_WORDS = {
 class Settings(
     SourceSettings,
     BackupSettings,
+    LanSettings,
     GuestSettings,
     StorageSettings,
     AddonSettings,
@@ -46,6 +48,20 @@ class Settings(
     HostSettings,
 ):
     """Everything a stage can be told. Each field is also an inventory key."""
+
+    @model_validator(mode="after")
+    def _host_suits_its_guests(self) -> Self:
+        guests, is_openshift = self.declared_guests, self.platform == "openshift"
+        on_lan = ", ".join(guest.name for guest in guests if guest.lan)
+        faults = {
+            f"{on_lan} has lan: set lan_bridge to the host's bridge, or lan_interface to have one "
+            "built": on_lan and not (self.lan_bridge or self.lan_interface),
+            "usb_devices, pci_devices and lan_interface do not work on OpenShift": is_openshift
+            and (self.lan_interface or any(g.usb_devices or g.pci_devices for g in guests)),
+        }
+        if any(faults.values()):
+            raise ValueError("\n".join(fault for fault, applies in faults.items() if applies))
+        return self
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Self:

@@ -182,6 +182,9 @@ class AddonSettings(Section):
         description="Make metrics-server verify the kubelets' certificates, which the cluster's "
         "CA must then have signed.",
     )
+    multus_version: Version = Field(
+        "v4.3.0", description="The version of Multus, which is installed if a guest has `lan`."
+    )
     metallb_version: Version = Field(
         "v0.16.1", description="The version of MetalLB, the load balancer."
     )

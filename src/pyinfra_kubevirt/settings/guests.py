@@ -1,14 +1,16 @@
 """Settings for guests and their disks."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from ipaddress import IPv4Address
-from typing import Any, Literal
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, ValidationInfo, field_validator
 
 from pyinfra_kubevirt.settings import guest_values as values
+from pyinfra_kubevirt.settings import workstation
 from pyinfra_kubevirt.settings.cluster import AddonSettings, address_span
 from pyinfra_kubevirt.settings.further_disks import FurtherDisk, FurtherDisks
 from pyinfra_kubevirt.settings.guest_ports import Address, Ports
@@ -18,7 +20,15 @@ from pyinfra_kubevirt.settings.user_data import MOST_BYTES
 from pyinfra_kubevirt.settings.values import Count, DnsName, Image, Many, Name
 
 _FLAT = "windows_vm_"
-_DEPENDENT = ("image_local_path", "image_url", "secure_boot", "timezone", "sysprep", "ssh_keys")
+_DEPENDENT = (
+    "image_local_path",
+    "image_url",
+    "secure_boot",
+    "timezone",
+    "sysprep",
+    "ssh_keys",
+    "hugepages",
+)
 
 
 def _check_against_earlier(field: str, value: Any, earlier: Mapping[str, Any]) -> None:
@@ -35,6 +45,8 @@ def _check_against_earlier(field: str, value: Any, earlier: Mapping[str, Any]) -
         raise ValueError("Linux keeps its clock in UTC; set its zone through cloud_init")
     if field == "sysprep" and value and is_linux:
         raise ValueError("an answer file is for Windows; give Linux cloud_init")
+    if field == "hugepages" and value and re.search("[13579]Mi", earlier.get("memory", "")):
+        raise ValueError("huge pages need the guest's memory to be a multiple of 2Mi")
     if field == "ssh_keys" and value:
         _check_keys_arrive(value, earlier.get("cloud_init"), is_linux=is_linux)
 
@@ -113,6 +125,11 @@ class Guest(HasImage):
     cloud_init: values.CloudInit = None
     ssh_keys: values.SshKeys = ()
     state: values.State = None
+    lan: workstation.Lan = None
+    usb_devices: workstation.UsbDevices = ()
+    pci_devices: workstation.PciDevices = ()
+    dedicated_cpus: workstation.DedicatedCpus = False
+    hugepages: workstation.Hugepages = False
 
     @field_validator(*_DEPENDENT)
     @classmethod
@@ -144,6 +161,11 @@ class Guest(HasImage):
     def is_kept_off(self) -> bool:
         """Whether the settings say that it is stopped, so that it needs no card and no memory."""
         return self.state == "stopped"
+
+    @property
+    def uses_host_hardware(self) -> bool:
+        """Whether it needs one particular host to be set up for it."""
+        return bool(self.usb_devices or self.pci_devices or self.dedicated_cpus or self.hugepages)
 
     @property
     def is_installed_from_cd(self) -> bool:
@@ -196,6 +218,11 @@ class GuestSettings(AddonSettings):
     windows_vm_sysprep: values.Sysprep = None
     windows_vm_ssh_keys: values.SshKeys = ()
     windows_vm_state: values.State = None
+    windows_vm_lan: workstation.Lan = None
+    windows_vm_usb_devices: workstation.UsbDevices = ()
+    windows_vm_pci_devices: workstation.PciDevices = ()
+    windows_vm_dedicated_cpus: workstation.DedicatedCpus = False
+    windows_vm_hugepages: workstation.Hugepages = False
     guests: tuple[Guest, ...] = Field(
         (),
         description="More guests, each a dict of the `windows_vm_*` keys without that prefix; see "
@@ -274,6 +301,14 @@ class GuestSettings(AddonSettings):
     @property
     def has_guests(self) -> bool:
         return bool(self.declared_guests)
+
+    @property
+    def uses_lan(self) -> bool:
+        return any(guest.lan for guest in self.declared_guests)
+
+    def with_guests(self, guests: Sequence[Guest]) -> Self:
+        no_flat_guest = dict.fromkeys(_FLAT + key for key in IMAGE_KEYS)
+        return self.model_copy(update={**no_flat_guest, "guests": tuple(guests)})
 
     @property
     def uses_minio(self) -> bool:

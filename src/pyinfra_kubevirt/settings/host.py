@@ -30,8 +30,8 @@ class HostSettings(Section):
     )
     allow_guest_shutdown: bool = Field(
         False,
-        description="Let a reboot, a disk's growth, a snapshot, a backup, a clone or a rename "
-        "shut down the guests that it needs to be off.",
+        description="Let a reboot, a change of `dedicated_cpus` or `hugepages`, a disk's growth, "
+        "a snapshot, a backup, a clone or a rename shut down the guests that it needs to be off.",
     )
     allow_emulation: bool = Field(
         False, description="Let guests run without KVM, in emulation. Far too slow for real work."

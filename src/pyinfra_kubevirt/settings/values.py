@@ -117,6 +117,7 @@ def _host_path(value: object) -> str:
 _LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
 
 Many = Annotated[tuple[T, ...], BeforeValidator(_items), AfterValidator(_unique)]
+Repeatable = Annotated[tuple[T, ...], BeforeValidator(_items)]
 Text = Annotated[str, BeforeValidator(text)]
 Count = Annotated[int, BeforeValidator(_count), Field(ge=0)]
 Positive = Annotated[int, BeforeValidator(_count), Field(gt=0)]

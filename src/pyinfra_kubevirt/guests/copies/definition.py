@@ -6,11 +6,14 @@ from secrets import token_bytes
 from typing import Any
 from uuid import uuid4
 
+from pyinfra_kubevirt.disks.guest_identity import LAN, lan_mac_in
 from pyinfra_kubevirt.disks.vm_volumes import volume_name
 from pyinfra_kubevirt.guests.copies.manifest import Firmware, Identity
 from pyinfra_kubevirt.guests.copies.names import renamed
+from pyinfra_kubevirt.guests.network import NETWORK_DATA_MARK, network_data
 from pyinfra_kubevirt.guests.vm import GUEST_LABEL
 from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.objects.cluster import PCI_DEVICE_PREFIX, USB_DEVICE_PREFIX
 from pyinfra_kubevirt.objects.labels import OUR_ENTRIES
 from pyinfra_kubevirt.redaction import without_url_secrets
 from pyinfra_kubevirt.settings.guests import Guest
@@ -21,7 +24,8 @@ _SECRET_SOURCES = (("cloudInitNoCloud", "secretRef"), ("sysprep", "secret"))
 
 def new_identity() -> Identity:
     """Return a random identity. One made from the name could be that of a guest since renamed."""
-    return Identity(uuid=str(uuid4()), serial=str(uuid4()), mac=f"02:{token_bytes(5).hex(':')}")
+    mac, lan_mac = (f"{first}:{token_bytes(5).hex(':')}" for first in ("02", "06"))
+    return Identity(uuid=str(uuid4()), serial=str(uuid4()), mac=mac, lan_mac=lan_mac)
 
 
 def with_identity(vm: Object, identity: Identity, firmware: Firmware) -> Object:
@@ -35,6 +39,11 @@ def with_identity(vm: Object, identity: Identity, firmware: Firmware) -> Object:
     for interface in dig(domain, "devices", "interfaces", default=[]):
         if interface["name"] in on_pod:
             interface["macAddress"] = identity.mac
+        elif interface["name"] == LAN and identity.lan_mac:
+            interface["macAddress"] = identity.lan_mac
+    for volume in spec.get("volumes", []):
+        if dig(volume, "cloudInitNoCloud", "networkData", default="").startswith(NETWORK_DATA_MARK):
+            volume["cloudInitNoCloud"]["networkData"] = network_data(identity.mac, lan_mac_in(spec))
     if firmware.kind == "efi" and Firmware.of(vm).secure_boot != firmware.secure_boot:
         domain["firmware"]["bootloader"]["efi"]["secureBoot"] = firmware.secure_boot
         domain.setdefault("features", {})["smm"] = {"enabled": firmware.secure_boot}
@@ -42,12 +51,20 @@ def with_identity(vm: Object, identity: Identity, firmware: Firmware) -> Object:
 
 
 def as_clone(vm: Object, identity: Identity) -> Object:
-    """Return the VM with a new identity. Networks that the user added get new addresses too."""
+    """Return the VM with a new identity, and without the original's USB and PCI devices.
+
+    Networks that the user added get new addresses too.
+    """
     vm = deepcopy(vm)
     devices = vm["spec"]["template"]["spec"]["domain"]["devices"]
     for interface in devices.get("interfaces", []):
         if interface.get("macAddress"):
             interface["macAddress"] = new_identity().mac
+    of_original, listed = (PCI_DEVICE_PREFIX, USB_DEVICE_PREFIX), devices.pop("hostDevices", [])
+    if shared := [
+        each for each in listed if not each.get("deviceName", "").startswith(of_original)
+    ]:
+        devices["hostDevices"] = shared
     return with_identity(vm, identity, Firmware.of(vm))
 
 

@@ -55,6 +55,7 @@ class Identity(_Part):
     uuid: str
     serial: str
     mac: str
+    lan_mac: str = ""
 
     @classmethod
     def of(cls, vm: Object) -> Self:
@@ -63,13 +64,15 @@ class Identity(_Part):
             uuid=guest_identity.uuid_of(*names, vm, None),
             serial=guest_identity.serial_of(*names, vm, None),
             mac=guest_identity.mac_of(*names, vm, None),
+            lan_mac=guest_identity.lan_mac_in(dig(vm, "spec", "template", "spec")),
         )
 
     @property
     def notes(self) -> dict[str, str]:
         """The notes on a system disk from which a new VM takes this identity."""
         keys = guest_identity.UUID, guest_identity.SERIAL, guest_identity.MAC
-        return dict(zip(keys, (self.uuid, self.serial, self.mac), strict=True))
+        lan = {guest_identity.LAN_MAC: self.lan_mac} if self.lan_mac else {}
+        return dict(zip(keys, (self.uuid, self.serial, self.mac), strict=True)) | lan
 
 
 class Firmware(_Part):

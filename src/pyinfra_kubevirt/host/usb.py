@@ -1,0 +1,30 @@
+"""One USB device of the host."""
+
+from dataclasses import dataclass
+
+_HUB, _STORAGE = "09", "08"
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsbDevice:
+    port: str
+    """Its name in sysfs, such as `1-2.3`."""
+    usb_id: str
+    name: str = ""
+    bus: int = 0
+    number: int = 0
+    """The kernel gives it a new number each time that it is plugged in."""
+    classes: frozenset[str] = frozenset()
+    controller: str = ""
+    """The PCI address of its controller."""
+
+    @property
+    def is_hub(self) -> bool:
+        return _HUB in self.classes
+
+    @property
+    def is_storage(self) -> bool:
+        return _STORAGE in self.classes
+
+    def __str__(self) -> str:
+        return f"USB device {self.usb_id}" + (f" ({self.name})" if self.name else "")
