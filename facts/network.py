@@ -1,12 +1,12 @@
 """The host's live network, and where its configuration comes from."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from ipaddress import ip_address
 
 from pyinfra.api.facts import FactBase
 
-from pyinfra_kubevirt.facts._script import pairs, script, sections
+from pyinfra_kubevirt.facts._script import Sections, pairs, script, sections
 from pyinfra_kubevirt.host import paths
 from pyinfra_kubevirt.host.network_state import LiveInterface, NetworkState
 from pyinfra_kubevirt.objects import Object, dig
@@ -30,14 +30,13 @@ class NetworkSetup(FactBase[NetworkState]):
         routes = [route for line in seen["routes"] for route in json.loads(line)]
         listed = (each for line in seen["networkd"] for each in json.loads(line)["Interfaces"])
         networkd = {each["Name"]: each for each in listed}
-        ids = {p.rpartition("/")[2]: id_ for p, id_ in pairs(seen["client ids"], ":CLIENTID=")}
         return NetworkState(
             interfaces={
                 link["ifname"]: _interface(
                     link,
                     [route for route in routes if route.get("dev") == link["ifname"]],
                     networkd.get(link["ifname"], {}),
-                    ids.get(str(link["ifindex"]), ""),
+                    dict(_iaids(seen, link["ifindex"])),
                 )
                 for line in seen["addresses"]
                 for link in json.loads(line)
@@ -49,7 +48,9 @@ class NetworkSetup(FactBase[NetworkState]):
         )
 
 
-def _interface(link: Object, routes: list[Object], networkd: Object, id_: str) -> LiveInterface:
+def _interface(
+    link: Object, routes: list[Object], networkd: Object, iaids: dict[int, int]
+) -> LiveInterface:
     addresses = [
         each
         for each in link.get("addr_info", [])
@@ -77,8 +78,17 @@ def _interface(link: Object, routes: list[Object], networkd: Object, id_: str) -
         network_file=networkd.get("NetworkFile"),
         drop_ins=tuple(networkd.get("NetworkFileDropins") or ()),
         vlan=(link.get("link", ""), link["linkinfo"]["info_data"]["id"]) if is_vlan else None,
-        dhcp_iaid=int(id_[2:10], 16) if id_.startswith(_IAID_AND_DUID) else None,
+        dhcp_iaids=iaids,
     )
+
+
+def _iaids(seen: Sections, index: int) -> Iterator[tuple[int, int]]:
+    for path, client_id in pairs(seen["client ids"], ":CLIENTID="):
+        if path.endswith(f"/{index}") and client_id.startswith(_IAID_AND_DUID):
+            yield 4, int(client_id[2:10], 16)
+    for path, iaid in pairs(seen["dhcp6 iaids"], ":DHCP6_CLIENT_IAID="):
+        if path.endswith(f"/{index}"):
+            yield 6, int(iaid, 16)
 
 
 def _address(entry: Object) -> str:

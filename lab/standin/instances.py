@@ -257,10 +257,14 @@ class Instances:
             conditions += [c for c in dig(vmi, "status.conditions", []) if c["type"] == "Paused"]
             status = {"phase": "Running", "nodeName": node, "activePods": {uid_of(pod): node}}
             interface = {"name": "default", "ipAddress": address, "ipAddresses": [address]}
+            interface["infoSource"] = "domain"
             lease = self.cluster.faults.lan_lease
             leased = {"ipAddress": lease, "ipAddresses": [lease]} if lease and has_agent else {}
             others = (each for each in vmi["spec"].get("networks", []) if "multus" in each)
-            interfaces = [interface, *({"name": each["name"], **leased} for each in others)]
+            interfaces = [
+                interface,
+                *({"name": each["name"], "infoSource": "domain", **leased} for each in others),
+            ]
             self.cluster.set_status(
                 vmi, status | {"conditions": conditions, "interfaces": interfaces}
             )

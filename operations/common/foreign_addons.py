@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pyinfra_kubevirt.addons import check_first_permit, hostpath
+from pyinfra_kubevirt.addons import check_first_permit, hostpath, multus
 from pyinfra_kubevirt.kube.ownership import was_applied_by_us
 from pyinfra_kubevirt.kube.wait import wait_ready
 from pyinfra_kubevirt.objects import Object, Ref
@@ -33,7 +33,7 @@ KUBEVIRT_OPERATOR = Sign("KubeVirt", "apps/v1", "Deployment", "virt-operator")
 CDI_OPERATOR = Sign("CDI", "apps/v1", "Deployment", "cdi-operator")
 HOSTPATH_OPERATOR = Sign("The hostpath provisioner", "apps/v1", "Deployment", hostpath.OPERATOR)
 METALLB = Sign("MetalLB", "apps/v1", "DaemonSet", matches=_is_speaker)
-MULTUS = Sign("Multus", "apps/v1", "DaemonSet", matches=lambda each: "multus" in Ref.of(each).name)
+MULTUS = Sign("Multus", "apps/v1", "DaemonSet", matches=multus.is_daemon)
 METRICS = Sign("A metrics API", "apiregistration.k8s.io/v1", "APIService", "v1beta1.metrics.k8s.io")
 LOCAL_PATH = Sign("local-path", "storage.k8s.io/v1", "StorageClass", "local-path")
 

@@ -113,7 +113,7 @@ def machines(session: Session) -> Steps:
 @step
 def resume(session: Session) -> Steps:
     """Start the guests that an interrupted reboot, stage 11 or stage 14 left off."""
-    yield from resume_guests(session)
+    yield from resume_guests(session, are_redefined=True)
 
 
 @check

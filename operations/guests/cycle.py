@@ -9,7 +9,7 @@ from pyinfra_kubevirt.guests.check_running import cards_came_back, holds_its_car
 from pyinfra_kubevirt.guests.vm import instance_of, vm_ref
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.objects.run_state import is_stopped
-from pyinfra_kubevirt.operations.guests import power
+from pyinfra_kubevirt.operations.guests import hardware, power
 from pyinfra_kubevirt.operations.guests.placement import guests_meant_to_run
 from pyinfra_kubevirt.operations.guests.power import existing
 from pyinfra_kubevirt.operations.guests.probe import (
@@ -46,6 +46,7 @@ def run_cycles(session: Session, guest: Guest, ref: Ref) -> None:
     try:
         vmi, addresses, _ = _bring_up(session, guest, ref)
         for number in range(1, session.settings.lifecycle_cycles + 1):
+            hardware.require_usb_devices(session, power.existing(session.cluster_handle, ref))
             # Promise only the next start: a standing promise would undo someone's later stop.
             if was_running:
                 power.promise_start(client, power.existing(session.cluster_handle, ref))

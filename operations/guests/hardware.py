@@ -6,10 +6,14 @@ from collections.abc import Iterator, Sequence
 from pyinfra_kubevirt.addons import multus
 from pyinfra_kubevirt.checks import host as host_checks
 from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.gpu.providers import View
 from pyinfra_kubevirt.guests.check_offered import hardware_is_permitted, shortfalls
-from pyinfra_kubevirt.guests.network import attachment
+from pyinfra_kubevirt.guests.devices import usb_resource
+from pyinfra_kubevirt.guests.host_hardware import lan_network
+from pyinfra_kubevirt.guests.network import attachment, lan_network_of
 from pyinfra_kubevirt.kube.wait import wait_until
-from pyinfra_kubevirt.objects import Ref
+from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.objects.cluster import USB_DEVICE_PREFIX, devices_asked
 from pyinfra_kubevirt.objects.status import Status, progressing, ready
 from pyinfra_kubevirt.operations.common.converge import converge
 from pyinfra_kubevirt.operations.common.ownership import claimable
@@ -70,14 +74,42 @@ def offered(session: Session) -> Steps:
     yield from offered_to(session, guests_here(session))
 
 
-def ready_to_start(session: Session, name: str) -> Steps:
+def ready_to_start(session: Session, vm: Object) -> Steps:
     """Refuse to start a guest that would be cut off, or would wait for a device."""
-    guests = [guest for guest in guests_here(session) if guest.name == name]
-    if any(guest.lan or guest.uses_host_hardware for guest in guests):
-        # The other guests' faults must not keep this one off.
-        alone = session.settings.with_guests([guests[0].model_copy(update={"state": "running"})])
-        session.judge(host_checks.run(host_checks.WORKSTATION, session.host_state, alone))
-        yield from offered_to(session, alone.declared_guests)
+    guest = _declared(session, vm)
+    if guest is None or not (guest.lan or guest.uses_host_hardware):
+        return
+    # The other guests' faults must not keep this one off.
+    alone = session.settings.with_guests([guest])
+    session.judge(host_checks.run(host_checks.WORKSTATION, session.host_state, alone))
+    defined = lan_network_of(vm["spec"]["template"]["spec"])
+    if guest.lan and defined not in (None, lan_network(View(alone, session.host_state), guest)):
+        raise Refusal.of(
+            "lan-not-attached",
+            f"guest {guest.name} is still defined on {defined}, which the settings no longer name",
+            "Run deploys/site.py first.",
+        )
+    yield from offered_to(session, [guest])
+
+
+def require_usb_devices(session: Session, vm: Object) -> None:
+    """Make sure, before a guest is shut down, that its USB devices let it start again."""
+    asked = devices_asked(vm["spec"]["template"]["spec"])
+    if not any(each.startswith(USB_DEVICE_PREFIX) for each in asked):
+        return
+    if guest := _declared(session, vm):
+        in_use = tuple(each for each in guest.usb_devices if usb_resource(each) in asked)
+        only_usb = Guest.model_construct(name=guest.name, usb_devices=in_use)
+        alone = session.settings.with_guests([only_usb])
+        session.judge(host_checks.run(host_checks.DEVICES, session.host_state, alone))
+        for change in offered_to(session, [only_usb]):
+            session.log(f"Now: {change.description}")
+
+
+def _declared(session: Session, vm: Object) -> Guest | None:
+    """Return the VM's guest as one that is meant to run."""
+    named = (guest for guest in guests_here(session) if guest.name == Ref.of(vm).name)
+    return next((guest.model_copy(update={"state": "running"}) for guest in named), None)
 
 
 def offered_to(session: Session, guests: Sequence[Guest]) -> Steps:
@@ -91,7 +123,7 @@ def offered_to(session: Session, guests: Sequence[Guest]) -> Steps:
         session.plan("not-advertised")
         return
     view = view_of(session)
-    session.judge(hardware_is_permitted(view.cluster, view.host, view.settings))
+    session.judge(hardware_is_permitted(view.cluster, view.host, view.settings.with_guests(guests)))
 
     def probe() -> Status:
         problem = next(shortfalls(view_of(session), guests), None)

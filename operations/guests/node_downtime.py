@@ -1,11 +1,14 @@
 """Shuts down a node's guests before it goes down, and starts those that a run left off."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
+from pyinfra_kubevirt.guests.check_undeclared import declared_names
 from pyinfra_kubevirt.guests.host_hardware import is_defined_for_other_hardware
 from pyinfra_kubevirt.guests.vm import vm_ref
 from pyinfra_kubevirt.kube.client import concurrently
+from pyinfra_kubevirt.kube.ownership import is_set_by_us
 from pyinfra_kubevirt.kube.wait import wait_until
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.objects.cluster import full_name, is_live
@@ -18,17 +21,28 @@ from pyinfra_kubevirt.operations.guests.power import (
     promise_start,
     stop,
 )
+from pyinfra_kubevirt.operations.guests.undeclared import declared_in_cluster
 from pyinfra_kubevirt.runtime import Change, Session, Steps
 
 _SCHEDULABLE = "kubevirt.io/schedulable"
 
 
-def resume_guests(session: Session) -> Steps:
-    """Start the guests that an interrupted run stopped."""
-    if owed := [vm for vm in _owed(session) if not _lives_elsewhere(session, vm)]:
+def resume_guests(session: Session, *, are_redefined: bool = False) -> Steps:
+    """Start the guests that an interrupted run stopped.
+
+    Until stage 07 has redefined the VMs, one that no longer fits the host's hardware stays off.
+    """
+    owed = _owed(session, are_redefined=are_redefined)
+    if owed := [vm for vm in owed if not _lives_elsewhere(session, vm)]:
         yield Change(f"start {', '.join(vm.name for vm in owed)}, left off by an interrupted run")
         for vm in owed:
             keep_promise(session.cluster_handle, vm)
+
+
+def start_again(session: Session, stopped: Collection[Ref]) -> None:
+    """Start those of the guests that `shut_down_guests` stopped that can run as they are."""
+    for ref in (each for each in _owed(session, stopped) if each in stopped):
+        keep_promise(session.cluster_handle, ref)
 
 
 def running_guests(session: Session) -> list[str]:
@@ -40,17 +54,17 @@ def shut_down_for_reboot(session: Session) -> None:
 
     Call this only with the user's consent, right before the reboot.
     """
-    shut_down_guests(session)
+    stopped = shut_down_guests(session)
     # This label holds the starts back. virt-handler's heartbeat resets it, reboot or no reboot.
     session.cluster.patch(
         Ref("v1", "Node", session.node_name), {"metadata": {"labels": {_SCHEDULABLE: "false"}}}
     )
-    for ref in _owed(session):
+    for ref in _owed(session, stopped):
         keep_promise(session.cluster_handle, ref)
 
 
-def shut_down_guests(session: Session) -> None:
-    """Shut down the node's guests, with the user's consent. `resume_guests` starts them again."""
+def shut_down_guests(session: Session) -> list[Ref]:
+    """Shut down the node's guests, which needs the user's consent, and return their VMs."""
     client = session.cluster
     machines = []
     for vmi in instances_here(session):
@@ -68,6 +82,7 @@ def shut_down_guests(session: Session) -> None:
     # Only warn of a forced shutdown: the guests are off anyway, so the work may go ahead.
     findings = (finding for each in shutdowns for finding in each.findings)
     session.judge(replace(finding, severity=Severity.WARNING) for finding in findings)
+    return refs
 
 
 def _lives_elsewhere(session: Session, vm: Ref) -> bool:
@@ -81,18 +96,32 @@ def _kept_off(session: Session) -> list[Ref]:
     return [vm_ref(settings, guest) for guest in settings.declared_guests if guest.is_kept_off]
 
 
-def _owed(session: Session) -> list[Ref]:
-    owed = filter(is_owed_a_start, session.objects.list(KUBEVIRT_API, "VirtualMachine"))
-    return [ref for ref in map(Ref.of, owed) if ref not in _not_to_start(session)]
-
-
-def _not_to_start(session: Session) -> list[Ref]:
-    """Return the guests that are kept off, and those that wait for stage 07 to redefine them."""
-    guests = {vm_ref(session.settings, guest): guest for guest in session.settings.declared_guests}
-    return _kept_off(session) + [
+def _owed(
+    session: Session, stopped_here: Collection[Ref] = (), *, are_redefined: bool = False
+) -> list[Ref]:
+    """Return the VMs that are owed a start, apart from those that are not this step's to start."""
+    listed = session.objects.list(KUBEVIRT_API, "VirtualMachine")
+    if not (owed := list(filter(is_owed_a_start, listed))):
+        return []
+    held = _kept_off(session) + ([] if are_redefined else _outdated(session, owed))
+    # Another host may be holding its own guests off while it changes its hardware.
+    of_others = declared_in_cluster(session) - declared_names([session.settings])
+    return [
         Ref.of(vm)
-        for vm in filter(is_owed_a_start, session.objects.list(KUBEVIRT_API, "VirtualMachine"))
-        if Ref.of(vm) in guests and is_defined_for_other_hardware(vm, guests[Ref.of(vm)])
+        for vm in owed
+        if Ref.of(vm) not in held
+        if full_name(vm) not in of_others or Ref.of(vm) in stopped_here
+    ]
+
+
+def _outdated(session: Session, vms: list[Object]) -> list[Ref]:
+    """Return the VMs that wait for stage 07 to redefine them."""
+    guests = {vm_ref(session.settings, guest): guest for guest in session.settings.declared_guests}
+    return [
+        Ref.of(vm)
+        for vm in vms
+        if (guest := guests.get(Ref.of(vm)))
+        and is_defined_for_other_hardware(vm, guest, session.host_state, is_set_by_us)
     ]
 
 
@@ -121,7 +150,9 @@ def wait_until_back(session: Session, guests: list[str]) -> None:
         live = session.cluster.get(node)
         if dig(live, "status", "nodeInfo", "bootID") != session.host_state.boot_id:
             return progressing("its kubelet has not reported since the reboot")
-        awaited = set(guests) - {full_name(ref.stub()) for ref in _not_to_start(session)}
+        owed = filter(is_owed_a_start, session.cluster.list(KUBEVIRT_API, "VirtualMachine"))
+        held = _kept_off(session) + _outdated(session, list(owed))
+        awaited = set(guests) - {full_name(ref.stub()) for ref in held}
         missing = sorted(awaited - set(running_guests(session)))
         return progressing(f"not started: {', '.join(missing)}") if missing else ready()
 

@@ -9,7 +9,7 @@ from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.gpu.providers import provider_of
 from pyinfra_kubevirt.guests.check_lan import bridges_lead_to_the_lan, lan_faults
 from pyinfra_kubevirt.guests.check_running import clock_agrees, holds_its_cards, no_agent
-from pyinfra_kubevirt.guests.network import has_lan, lan_address
+from pyinfra_kubevirt.guests.network import is_attached_to_lan, lan_address
 from pyinfra_kubevirt.guests.service import PORTS, protocol
 from pyinfra_kubevirt.guests.vm import instance_of, vm_ref
 from pyinfra_kubevirt.host.state import HostState
@@ -175,7 +175,7 @@ def _on_the_lan(session: Session, guest: Guest, vmi: Object) -> Iterator[Finding
     def has_address() -> bool:
         nonlocal vmi
         vmi = session.cluster.get(Ref.of(vmi)) or vmi
-        return bool(lan_address(vmi)) or not has_lan(vmi["spec"])
+        return bool(lan_address(vmi)) or not is_attached_to_lan(vmi)
 
     _while_booting(session, vmi, "its address on the LAN", has_address)
     if (address := lan_address(vmi)) is None:

@@ -29,7 +29,7 @@ from pyinfra_kubevirt.operations.disks.volumes import (
     room,
     wait_complete,
 )
-from pyinfra_kubevirt.operations.guests import power, reimport_record
+from pyinfra_kubevirt.operations.guests import hardware, power, reimport_record
 from pyinfra_kubevirt.operations.guests import reimport_record as record
 from pyinfra_kubevirt.operations.guests.placement import (
     guests_here,
@@ -161,6 +161,7 @@ def run_rebuild(session: Session, plan: Rebuild) -> None:
             client.apply(secret)
         vm = power.existing(session.cluster_handle, plan.vm)
         if not is_stopped(vm, client.get(instance_of(plan.vm))):
+            hardware.require_usb_devices(session, vm)
             power.promise_start(client, vm)
         # A forced shutdown does not matter here, since the guest's disk is about to be deleted.
         power.stop(session.cluster_handle, plan.vm)

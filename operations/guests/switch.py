@@ -24,10 +24,11 @@ def start_guest(session: Session, ref: Ref) -> Steps:
         raise Refusal(_paused(ref, vmi))
     if _needs_a_start(vm, vmi):
         require_free_cards(session, vm)
-        yield from hardware.ready_to_start(session, ref.name)
+        yield from hardware.ready_to_start(session, vm)
         _require_room(session, ref)
         yield from start_if_off(session, ref)
     elif not (is_true(vmi, "Ready") or session.previewing):
+        yield from hardware.ready_to_start(session, vm)
         power.wait_running(session.cluster_handle, ref)
 
 
@@ -66,7 +67,7 @@ def restart_guest(session: Session, ref: Ref) -> Steps:
     if not stays_off(vm, vmi):
         require_unpaused(session, ref, vmi)
         require_free_cards(session, vm)
-        yield from hardware.ready_to_start(session, ref.name)
+        yield from hardware.ready_to_start(session, vm)
         yield Change(f"shut down guest {ref.name} and start it again")
         power.promise_start(cluster.client, vm)
         report_shutdown(session, power.stop(cluster, ref))
@@ -133,4 +134,6 @@ def _require_room(session: Session, ref: Ref) -> None:
     """Refuse a start that would wait for memory or CPU, for the same reason."""
     named = [guest for guest in guests_here(session) if guest.name == ref.name]
     starting = [guest.model_copy(update={"state": "running"}) for guest in named]
-    session.judge(capacity.shortages(session, session.host_state, session.settings, starting))
+    session.judge(
+        capacity.shortages(session, session.host_state, session.settings, starting, start_now=True)
+    )

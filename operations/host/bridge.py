@@ -42,6 +42,7 @@ def planned_change(session: Session) -> NetworkChange | None:
 def built(session: Session) -> Steps:
     if session.is_planned("network-change-pending"):
         session.plan("bridge-not-built")
+        yield Change(f"then build {session.settings.bridge} anew\n    {_guard(session)}")
     if (change := planned_change(session)) is None:
         return
     session.plan("bridge-not-built")

@@ -1,6 +1,7 @@
 """Sets the host and its kubelet up for the guests' dedicated CPUs and huge pages."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from pyinfra_kubevirt import yamlio
@@ -12,9 +13,8 @@ from pyinfra_kubevirt.host.files import HEADER, File
 from pyinfra_kubevirt.host.huge_pages import Pool
 from pyinfra_kubevirt.operations.cluster.node import node_state
 from pyinfra_kubevirt.operations.common import files
-from pyinfra_kubevirt.operations.guests.node_downtime import resume_guests, shut_down_guests
-from pyinfra_kubevirt.operations.host.boot import reasons_to_reboot
-from pyinfra_kubevirt.operations.maintenance.reboot import guests_on_host
+from pyinfra_kubevirt.operations.guests.node_downtime import shut_down_guests, start_again
+from pyinfra_kubevirt.operations.maintenance import reboot
 from pyinfra_kubevirt.remote.shell import ConnectionLost
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 from pyinfra_kubevirt.templates import render
@@ -35,7 +35,7 @@ class _Plan:
 def obstacles(session: Session) -> Iterator[Finding]:
     """Yield the finding that `configured` would refuse with."""
     lacks_consent = _plan(session) and not session.settings.allow_guest_shutdown
-    if lacks_consent and (guests := guests_on_host(session)):
+    if lacks_consent and (guests := reboot.guests_on_host(session)):
         yield Finding(
             "guests-running",
             "dedicated_cpus or hugepages has changed, so the kubelet must restart with no "
@@ -50,29 +50,37 @@ def configured(session: Session) -> Steps:
     if (plan := _plan(session)) is None:
         return
     session.judge(obstacles(session))
-    guests, state = guests_on_host(session), session.host_state
+    guests, state = reboot.guests_on_host(session), session.host_state
     is_running = state.node.has_kubelet and node_state(session).service("kubelet").is_active
     actions = [f"shut down {', '.join(guests)}"] * bool(guests) + plan.actions
     actions += ["restart the kubelet"] * is_running
+    if any(pool.count(state) < count for pool, count in plan.pages.items()):
+        verb = "reboot" if session.settings.allow_reboot else "ask for a reboot"
+        actions.append(f"{verb}, if the running host has no room for the pages")
     session.plan("cpu-policy-missing", "hugepages-missing")
     yield Change("\n    and ".join(actions), files.diffs(session, plan.files))
-    if guests:
-        shut_down_guests(session)
+    # As in a reboot, only one host's guests are down at a time.
+    with session.roster.rebooting if guests else nullcontext():
+        stopped = shut_down_guests(session) if guests else []
+        try:
+            _apply(session, plan, is_running)
+        except Refusal:
+            if stopped:
+                start_again(session, stopped)
+            raise
+        if stopped and not reboot.is_coming(session):
+            start_again(session, stopped)
+
+
+def _apply(session: Session, plan: _Plan, is_running: bool) -> None:
     with files.recording(session) as record:
         for pool in plan.pages:
-            record.huge_pages_before.setdefault(pool.path, pool.count(state))
-    try:
-        _write_and_restart(session, plan, is_running)
-    except Refusal:
-        if guests:
-            yield from resume_guests(session)
-        raise
+            record.huge_pages_before.setdefault(pool.path, pool.count(session.host_state))
+    _write_and_restart(session, plan, is_running)
     with files.recording(session) as record:
         for pool in plan.released:
             del record.huge_pages_before[pool.path]
     session.forget()
-    if guests and not (reasons_to_reboot(session) and session.settings.allow_reboot):
-        yield from resume_guests(session)
 
 
 def _plan(session: Session) -> _Plan | None:
@@ -99,7 +107,8 @@ def _plan(session: Session) -> _Plan | None:
     is_unpinned = policy and state.node.cpu_policy not in (None, STATIC)
     if is_unpinned or differing.keys() & _POLICY_FILES:
         actions.append(f"have the kubelet {'dedicate' if policy else 'share all'} CPUs")
-    if not (actions or differing):
+    # Pages that did not fit would not fit on a second try either, so those wait for a reboot.
+    if not (differing or released or is_unpinned):
         return None
     return _Plan(
         wanted, bool(policy), pages, released, actions or [f"write {', '.join(differing)}"]
@@ -129,5 +138,6 @@ def _write_and_restart(session: Session, plan: _Plan, is_running: bool) -> None:
             "the kubelet did not start with the new settings, so it was started again without "
             f"dedicated CPUs\n{refusal.findings[0].problem}",
             "See `journalctl -u kubelet` on the host. A --config-dir or a CPU policy of your own "
-            "in /etc/default/kubelet overrides ours.",
+            "in /etc/default/kubelet overrides ours. A guest whose settings changed stays off "
+            "until site has run to its end.",
         ) from None

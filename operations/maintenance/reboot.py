@@ -43,6 +43,11 @@ def warnings(session: Session) -> list[Finding]:
     return [replace(each, severity=Severity.WARNING) for each in hindrances]
 
 
+def is_coming(session: Session) -> bool:
+    """Whether `reboot_if_needed` will reboot the host, once its guests are off."""
+    return bool(reasons_to_reboot(session)) and not _hindrances(session, [])
+
+
 @step
 def reboot_if_needed(session: Session) -> Steps:
     if not (because := " and ".join(reasons_to_reboot(session))):

@@ -68,10 +68,16 @@ def test_status_and_the_summary_show_the_lease(rig):
     assert "error [lan-unreachable]" in rig.pyinfra(RUNTIME).output
 
 
+def test_a_guest_is_not_started_on_a_bridge_that_the_settings_no_longer_name(rig):
+    rig.hosts[0].add_bridge("br1")
+    assert "lan-br0" in refused_action(rig, "lan-not-attached", "restart", "cad", lan_bridge="br1")
+
+
 def test_an_unplugged_device_is_named_and_a_restart_takes_it_again(rig):
     running = instance_uid(rig)
     rig.hosts[0].plug_usb(1, None)
     assert DONGLE in refused_action(rig, "device-missing", "restart", "cad")
+    refused_action(rig, "device-missing", "snapshot", "cad", "--as", "one", **CONSENT)
     assert instance_uid(rig) == running
     rig.hosts[0].plug_usb(2, DONGLE, "HASP HL")
     assert "[usb-replugged]" in doctor(rig)

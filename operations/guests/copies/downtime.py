@@ -13,7 +13,7 @@ from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.objects.cluster import is_live
 from pyinfra_kubevirt.objects.run_state import stays_off
 from pyinfra_kubevirt.objects.status import progressing, ready
-from pyinfra_kubevirt.operations.guests import power
+from pyinfra_kubevirt.operations.guests import hardware, power
 from pyinfra_kubevirt.runtime import Session
 
 # Windows ends a freeze by itself after ten seconds. KubeVirt is told to do the same.
@@ -59,6 +59,7 @@ def stopped(session: Session, storage: GuestStorage) -> Iterator[power.Shutdown]
         return
     vm = power.existing(cluster, ref)
     if not stays_off(vm, cluster.client.get(instance_of(ref))):
+        hardware.require_usb_devices(session, vm)
         power.promise_start(cluster.client, vm)
     try:
         yield power.stop_and_hold(cluster, ref)

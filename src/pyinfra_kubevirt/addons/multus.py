@@ -12,6 +12,11 @@ ABSENT = Finding(
 _CONFIGURATION = "/host/etc/cni/net.d/00-multus.conf"
 
 
+def is_daemon(workload: Object) -> bool:
+    """Whether this is Multus, under the name that any of its installers gives it."""
+    return workload["kind"] == "DaemonSet" and "multus" in workload["metadata"]["name"]
+
+
 def patched(bundle: list[Object], version: str) -> list[Object]:
     """Pin upstream's moving image tag, and protect a pod on which every new pod now depends."""
     daemon_set = named(bundle, "DaemonSet", DAEMON_SET)

@@ -7,6 +7,7 @@ from pyinfra_kubevirt.cluster.kubelet_policy import cpus_to_reserve
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.gpu import proof_record
 from pyinfra_kubevirt.gpu.providers import View
+from pyinfra_kubevirt.guests.huge_pages import page_size
 from pyinfra_kubevirt.guests.pod_requests import (
     Resources,
     addon_workloads,
@@ -123,6 +124,44 @@ def room_in_cluster(
         yield finding if is_asked_now else replace(finding, severity=Severity.WARNING)
 
 
+def room_in_each_pool(view: View, guest: Guest, pods: Sequence[Object]) -> Iterator[Finding]:
+    """Check that a guest can start now, with huge pages and ordinary memory counted apart.
+
+    `room_in_cluster` adds them up, since site moves memory from the one to the other.
+    """
+    allocatable = dig(view.cluster.node(view.node or ""), "status", "allocatable", default={})
+    pools = [
+        key for key in allocatable if key.startswith("hugepages-") and quantity(allocatable[key])
+    ]
+    if not pools:
+        return
+    others = [
+        pod
+        for pod in pods
+        if _holds_room(pod) and pod["spec"]["nodeName"] == view.node
+        if not _makes_way(pod, {_full_name(view, guest)})
+    ]
+    limits = [
+        dig(c, "resources", "limits", default={}) for p in others for c in p["spec"]["containers"]
+    ]
+    free = {
+        key: quantity(allocatable[key]) - sum(quantity(e.get(key, 0)) for e in limits)
+        for key in pools
+    }
+    all_free = Resources.of(allocatable) - total(map(pod_requests, others))
+    free["memory"] = all_free.memory - sum(free.values())
+    needed = {f"hugepages-{page_size(guest)}": quantity(guest.memory)} if guest.hugepages else {}
+    needed["memory"] = launcher_requests(guest, view.cluster.kubevirt).memory - sum(needed.values())
+    for key, amount in needed.items():
+        if amount > free.get(key, 0):
+            yield Finding(
+                "memory-short",
+                f"guest {guest.name} needs {size_shown(amount)} of {key}, and {view.place} has "
+                f"{size_shown(max(free.get(key, 0), 0))} free; huge pages serve no other guest",
+                "Change the guests' state in the inventory, and run deploys/site.py.",
+            )
+
+
 def _full_name(view: View, guest: Guest) -> str:
     return f"{view.settings.vm_namespace}/{guest.name}"
 
@@ -134,7 +173,7 @@ def _is_new_or_resized(view: View, guest: Guest) -> bool:
         quantity(dig(domain, "memory", "guest", default=0)) != quantity(guest.memory)
         or dig(domain, "cpu", "cores") != guest.cpus
         or bool(dig(domain, "devices", "gpus")) != bool(guest.gpus)
-        or bool(dig(domain, "cpu", "dedicatedCpuPlacement")) != guest.dedicated_cpus
+        or (guest.dedicated_cpus and not dig(domain, "cpu", "dedicatedCpuPlacement"))
     )
 
 

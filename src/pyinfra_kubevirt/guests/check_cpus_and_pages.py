@@ -46,7 +46,8 @@ def pages_are_reserved(state: HostState, settings: Settings) -> Iterator[Finding
                 "hugepages-missing",
                 f"the guests need {size_shown(amount)} in huge pages of {name}, and the host has "
                 f"reserved {size_shown(reserved)}",
-                _set_up(settings, "Reserve them at boot, and restart the node's kubelet."),
+                _set_up(settings, "Reserve them at boot, and restart the node's kubelet.")
+                + ' A guest whose state is "stopped" gets none.' * settings.builds_cluster,
             )
 
 

@@ -41,6 +41,15 @@ def pci_devices_suit(state: HostState, settings: Settings) -> Iterator[Finding]:
         yield from _pci_pool_is_its_own(state, guest, own, named | of_cards)
         yield from _groups_are_its_own(guest, own, named | of_cards)
     yield from _one_user_at_a_time(guests, "pci_devices")
+    controllers = sorted({each.controller for each in state.usb_devices if each.is_input})
+    if state.root_is_encrypted and controllers and named.keys() >= {*controllers}:
+        yield Finding(
+            "keyboard-taken",
+            f"the host's keyboards are all on {', '.join(controllers)}, which goes to a guest "
+            "before the boot asks for the root disk's passphrase",
+            "Plug a keyboard into another controller. If the disk unlocks by itself, add "
+            "keyboard-taken to waived_findings.",
+        )
 
 
 def _pci_pool_is_its_own(

@@ -7,7 +7,7 @@ from ipaddress import IPv4Network
 from pyinfra_kubevirt.addons import multus
 from pyinfra_kubevirt.disks.guest_identity import lan_mac_in
 from pyinfra_kubevirt.findings import Finding, Severity
-from pyinfra_kubevirt.guests.network import NAT_NETWORK, bridge_for, has_lan, lan_address
+from pyinfra_kubevirt.guests.network import NAT_NETWORK, bridge_for, is_attached_to_lan, lan_address
 from pyinfra_kubevirt.host.interfaces import uplinks
 from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.objects import Object, Ref, dig, is_true
@@ -102,7 +102,7 @@ def guests_are_on_the_lan(
     cluster: ClusterState, host: HostState, settings: Settings
 ) -> Iterator[Finding]:
     names = {f"{settings.vm_namespace}/{g.name}" for g in settings.declared_guests if g.lan}
-    has_multus = any(Ref.of(each).name == multus.DAEMON_SET for each in cluster.workloads)
+    has_multus = any(map(multus.is_daemon, cluster.workloads))
     if names and settings.builds_cluster and not has_multus:
         yield multus.ABSENT
     for vmi in cluster.vmis:
@@ -113,7 +113,7 @@ def guests_are_on_the_lan(
 def lan_faults(vmi: Object, severity: Severity) -> Iterator[Finding]:
     """Say why a running guest has no known address on the LAN, if it has none."""
     name, mac = Ref.of(vmi).name, lan_mac_in(vmi["spec"])
-    if not has_lan(vmi["spec"]):
+    if not is_attached_to_lan(vmi):
         yield Finding(
             "lan-not-attached",
             f"guest {name} was started before it had lan, so it has no interface there",

@@ -1,10 +1,13 @@
 """The parts of a guest's VM that tie it to its host: devices, dedicated CPUs and huge pages."""
 
+from collections.abc import Callable
+
 from pyinfra_kubevirt.gpu.providers import View
 from pyinfra_kubevirt.gpu.providers.choice import guest_request
-from pyinfra_kubevirt.guests.devices import host_devices
+from pyinfra_kubevirt.guests.devices import host_devices, pci_ids, pci_resource
 from pyinfra_kubevirt.guests.huge_pages import page_size
 from pyinfra_kubevirt.guests.network import attachment
+from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged, quantity
 from pyinfra_kubevirt.objects.cluster import PCI_DEVICE_PREFIX, devices_asked
 from pyinfra_kubevirt.objects.labels import on_node
@@ -31,17 +34,26 @@ def lan_network(view: View, guest: Guest) -> str | None:
     return Ref.of(attachment(view.settings, guest.lan, view.host)).name if guest.lan else None
 
 
-def is_defined_for_other_hardware(vm: Object, guest: Guest) -> bool:
+def is_defined_for_other_hardware(
+    vm: Object, guest: Guest, state: HostState, is_ours: Callable[..., bool]
+) -> bool:
     """Whether the VM is from before a change to the guest's CPUs, huge pages or PCI devices.
 
     Once stage 00 has made that change to the host, the old definition may no longer fit it.
+    `is_ours(vm, *path)` tells a field that we wrote from one that the user added, which stays.
     """
     spec = vm["spec"]["template"]["spec"]
-    memory = dig(spec, "domain", "memory", default={})
+
+    def differs(is_wanted: bool, *path: str) -> bool:
+        if is_wanted:
+            return not dig(spec, "domain", *path)
+        return is_ours(vm, "spec", "template", "spec", "domain", *path)
+
+    memory = dig(spec, "domain", "memory", "guest", default=0)
+    asked = sorted(each for each in devices_asked(spec) if each.startswith(PCI_DEVICE_PREFIX))
     return (
-        bool(dig(spec, "domain", "cpu", "dedicatedCpuPlacement")) != guest.dedicated_cpus
-        or ("hugepages" in memory) != guest.hugepages
-        or (guest.hugepages and quantity(memory.get("guest", 0)) != quantity(guest.memory))
-        or any(each.startswith(PCI_DEVICE_PREFIX) for each in devices_asked(spec))
-        != bool(guest.pci_devices)
+        differs(guest.dedicated_cpus, "cpu", "dedicatedCpuPlacement")
+        or differs(guest.hugepages, "memory", "hugepages")
+        or (guest.hugepages and quantity(memory) != quantity(guest.memory))
+        or asked != sorted(map(pci_resource, pci_ids(state, guest)))
     )

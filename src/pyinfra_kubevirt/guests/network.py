@@ -83,6 +83,21 @@ def has_lan(spec: Object | None) -> bool:
     return any(each["name"] == LAN for each in dig(spec, "networks", default=[]))
 
 
+def lan_network_of(spec: Object | None) -> str | None:
+    on_lan = (each for each in dig(spec, "networks", default=[]) if each["name"] == LAN)
+    return next((dig(each, "multus", "networkName") for each in on_lan), None)
+
+
+def is_attached_to_lan(vmi: Object) -> bool:
+    """Whether the running guest has its LAN interface.
+
+    KubeVirt adds a new interface to a running instance's spec, but not to the guest itself.
+    """
+    reported = dig(vmi, "status", "interfaces", default=[])
+    present = [each.get("name") for each in reported if "domain" in each.get("infoSource", "")]
+    return LAN in present if present else has_lan(vmi["spec"])
+
+
 def lan_address(vmi: Object | None) -> str | None:
     """Return the IPv4 address that the guest's agent reports on the LAN."""
     interfaces = dig(vmi, "status", "interfaces", default=[])

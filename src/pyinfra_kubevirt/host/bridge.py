@@ -83,6 +83,11 @@ class NetworkChange:
                 yield f"{port} still has an address"
         if lost := list(before.of(self.addressed_before).lost_in(now.of(self.addressed_after))):
             yield f"{self.addressed_after} lacks {', '.join(lost)}"
+        # netplan also applies whatever edits its files hold for the other interfaces.
+        for name, other in before.interfaces.items():
+            is_bystander = other.network_file and name != self.addressed_before
+            if is_bystander and (gone := other.addresses - now.of(name).addresses):
+                yield f"{name} has lost {', '.join(sorted(gone))}"
 
 
 def building(
@@ -100,9 +105,9 @@ def building(
         path: _Original(base64=b64encode(files[path].content).decode(), mode=files[path].mode)
         for path in edited
     }
-    if live.dhcp_iaid is not None:
+    if live.dhcp_iaids:
         # A server that goes by the client id would otherwise give the bridge another address.
-        iaid = "".join(f"[DHCPv{version}]\nIAID={live.dhcp_iaid}\n" for version in (4, 6))
+        iaid = "".join(f"[DHCPv{version}]\nIAID={n}\n" for version, n in live.dhcp_iaids.items())
         edited[paths.bridge_drop_in(bridge)] = File.of(f"{_HEADER}\n{iaid}")
     if network.has_cloud_init:
         edited[paths.CLOUD_INIT_NETWORK] = File.of(f"{_HEADER}\nnetwork: {{config: disabled}}\n")

@@ -1,6 +1,7 @@
 """Moves an interface's netplan configuration to a bridge, or refuses what it cannot move whole."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -23,6 +24,21 @@ _STAYING = re.compile(
     r"|interfaces|parameters|id|link"
 )
 _HEADER = "# pyinfra-kubevirt moved the addresses of {0} to {1}. Its reset puts this file back.\n"
+
+
+class _RepeatedKey(Exception):
+    pass
+
+
+class _Loader(yaml.BaseLoader):
+    """Reads every value as text, as netplan does. A MAC address could pass for a number."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        # netplan merges the values of a repeated key, and PyYAML would drop all but the last.
+        for key, count in Counter(str(key.value) for key, _ in node.value).items():
+            if count > 1:
+                raise _RepeatedKey(key)
+        return super().construct_mapping(node, deep)
 
 
 def unsupported(problem: str) -> Refusal:
@@ -75,8 +91,9 @@ def moved_to_bridge(files: Mapping[str, File], member: str, bridge: str) -> dict
 def _network(path: str, file: File) -> dict[str, Any]:
     try:
         yamlio.check_limits(file.content)
-        # netplan reads every value as text, and so must we: a MAC address could pass for a number.
-        document = yaml.load(file.content, yaml.BaseLoader)
+        document = yaml.load(file.content, _Loader)
+    except _RepeatedKey as repeated:
+        raise unsupported(f"{path} has the key {repeated} twice in one place") from None
     except yaml.YAMLError:
         raise unsupported(f"{path} is not valid YAML") from None
     return _mapping(path, _mapping(path, document).get("network"))

@@ -19,8 +19,8 @@ class LiveInterface:
     drop_ins: tuple[str, ...] = ()
     vlan: tuple[str, int] | None = None
     """For a VLAN, its parent and its tag."""
-    dhcp_iaid: int | None = None
-    """The part of its DHCP client id that networkd derives from the interface."""
+    dhcp_iaids: Mapping[int, int] = field(default_factory=dict)
+    """By IP version, the part of its DHCP client id that networkd derives from the interface."""
 
     def lost_in(self, other: "LiveInterface") -> Iterator[str]:
         for kind in ("addresses", "routes", "dns"):

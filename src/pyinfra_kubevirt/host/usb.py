@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_HUB, _STORAGE = "09", "08"
+_INPUT, _STORAGE, _HUB = "03", "08", "09"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,10 @@ class UsbDevice:
     @property
     def is_hub(self) -> bool:
         return _HUB in self.classes
+
+    @property
+    def is_input(self) -> bool:
+        return _INPUT in self.classes
 
     @property
     def is_storage(self) -> bool:

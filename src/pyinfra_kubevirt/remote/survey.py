@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from pyinfra_kubevirt.addons import hostpath, metallb, nfs
+from pyinfra_kubevirt.addons import hostpath, metallb, multus, nfs
 from pyinfra_kubevirt.gpu import proof_record
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.kube.errors import ApiError
@@ -79,7 +79,9 @@ def survey_objects(client: Client) -> ClusterState:
     return replace(
         state,
         workloads=tuple(
-            each for each in state.workloads if each["metadata"]["namespace"] in _STACK
+            each
+            for each in state.workloads
+            if each["metadata"]["namespace"] in _STACK or multus.is_daemon(each)
         ),
         speakers=tuple(pod for pod in state.speakers if "speaker" in pod["metadata"]["name"]),
         warning_events=_warning_events(client, state),

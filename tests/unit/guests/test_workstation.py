@@ -13,11 +13,15 @@ from pyinfra_kubevirt.disks.guest_identity import lan_mac_in
 from pyinfra_kubevirt.facts.snapshot import HostSnapshot
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.gpu.providers import View
-from pyinfra_kubevirt.guests.check_capacity import room_on_host
+from pyinfra_kubevirt.guests.check_capacity import room_in_each_pool, room_on_host
 from pyinfra_kubevirt.guests.copies.definition import entry_of
-from pyinfra_kubevirt.guests.host_hardware import hardware_request, lan_network
+from pyinfra_kubevirt.guests.host_hardware import (
+    hardware_request,
+    is_defined_for_other_hardware,
+    lan_network,
+)
 from pyinfra_kubevirt.guests.huge_pages import pages_needed
-from pyinfra_kubevirt.guests.network import attachment, lan_address
+from pyinfra_kubevirt.guests.network import attachment, is_attached_to_lan, lan_address
 from pyinfra_kubevirt.guests.pod_requests import launcher_requests, pod_requests
 from pyinfra_kubevirt.guests.vm import virtual_machine
 from pyinfra_kubevirt.host.huge_pages import Pool, reserved_at_boot
@@ -26,6 +30,8 @@ from pyinfra_kubevirt.host.numa import NumaNode, cpus_in
 from pyinfra_kubevirt.host.pci import PciDevice
 from pyinfra_kubevirt.host.state import HostState, Node
 from pyinfra_kubevirt.host.usb import UsbDevice
+from pyinfra_kubevirt.objects import dig
+from pyinfra_kubevirt.objects.cluster import ClusterState
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.templates import render
 
@@ -256,3 +262,57 @@ def test_our_estimate_is_what_the_launcher_requests(guest):
     for container in pod["spec"]["initContainers"]:  # as the API server does
         container["resources"].setdefault("requests", container["resources"].get("limits"))
     assert pod_requests(pod) == launcher_requests(settings.guests[0])
+
+
+def test_an_encrypted_host_keeps_a_keyboard():
+    keyboards = (replace(DONGLE, classes=frozenset({"03"})),)
+    guest = {"pci_devices": [USB]}
+    assert codes(guest, usb_devices=keyboards) == []
+    assert codes(guest, usb_devices=keyboards, root_is_encrypted=True) == ["keyboard-taken"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "by_hand", "waits"),
+    [
+        ({"pci_devices": [DRIVE]}, {"pci_devices": [USB]}, False, True),
+        ({"pci_devices": [DRIVE]}, {"pci_devices": [TWIN]}, False, False),
+        ({}, {"hugepages": True}, False, True),
+        ({"hugepages": True}, {"hugepages": True, "memory": "4Gi"}, False, True),
+        ({"dedicated_cpus": True}, {}, False, True),
+        ({"dedicated_cpus": True, "hugepages": True}, {}, True, False),
+    ],
+)
+def test_only_a_vm_that_stage_07_will_redefine_waits_for_it(before, after, by_hand, waits):
+    def is_ours(vm, *path):
+        return not by_hand and dig(vm, *path) is not None
+
+    vm, (guest,) = machine(declare(before)), declare(after).guests
+    assert is_defined_for_other_hardware(vm, guest, HOST, is_ours) == waits
+
+
+def test_a_start_cannot_use_huge_pages_as_memory_or_take_those_of_another_guest():
+    status = {"allocatable": {"memory": "4Gi", "hugepages-1Gi": "8Gi"}}
+    cluster = ClusterState(nodes=({"metadata": {"name": "a"}, "status": status},))
+    pages = {"hugepages-1Gi": "8Gi"}
+    holder = {
+        "metadata": {"name": "other", "namespace": "vms"},
+        "spec": {
+            "nodeName": "a",
+            "containers": [{"resources": {"limits": pages, "requests": pages}}],
+        },
+    }
+
+    def short(pods, **guest):
+        settings = declare(guest)
+        found = room_in_each_pool(View(settings, HOST, cluster, "a"), settings.guests[0], pods)
+        return " ".join(each.problem for each in found)
+
+    assert short([], hugepages=True) == short([holder], memory="2Gi") == ""
+    assert "of memory" in short([]) and "of hugepages-1Gi" in short([holder], hugepages=True)
+
+
+def test_an_interface_that_is_only_in_a_running_instances_spec_is_not_attached():
+    spec = machine(declare({"lan": True}))["spec"]["template"]["spec"]
+    first, second = ({"name": name, "infoSource": "domain"} for name in ("default", "lan"))
+    assert not is_attached_to_lan({"spec": spec, "status": {"interfaces": [first]}})
+    assert is_attached_to_lan({"spec": spec, "status": {"interfaces": [first, second]}})

@@ -66,7 +66,7 @@ def test_the_addressing_moves_and_all_else_stays_as_it_was_typed(saved):
 
 
 def test_a_removal_writes_back_the_very_files_and_deletes_every_interface_that_was_made():
-    built = plan(vlans=[20], card=replace(CARD, dhcp_iaid=7))
+    built = plan(vlans=[20], card=replace(CARD, dhcp_iaids={4: 7}))
     record = bridge.BridgeRecord.parse(built.files[paths.BRIDGE_RECORD])
     wider = bridge.adding_vlans(record, NetworkState(), [30])
     assert wider.made == ["br0t30", "br0v30"]
@@ -89,6 +89,7 @@ def test_a_removal_writes_back_the_very_files_and_deletes_every_interface_that_w
         ({"files": {PATH: STATIC.replace("wakeonlan: yes", "auth: {}")}}, "gives eno1 auth"),
         ({"files": {"/run/netplan/eno1.yaml": STATIC}}, "not in /etc/netplan"),
         ({"files": {PATH: STATIC + "  bridges: {br0: {}}"}}, "already defines br0"),
+        ({"files": {PATH: STATIC + "  ethernets: {eno3: {}}"}}, "the key ethernets twice"),
         ({"files": {PATH: "network: ["}}, "not valid YAML"),
         ({"files": {PATH: "# nothing"}}, "no file"),
     ],
@@ -113,6 +114,14 @@ def test_a_change_counts_only_once_the_bridge_has_all_and_the_card_has_nothing()
     assert faults(port, replace(CARD, dns=frozenset())) == ["br0 lacks DNS server 192.0.2.1"]
 
 
+def test_a_change_that_costs_another_interface_its_address_does_not_count():
+    after = {"eno1": LiveInterface(master="br0"), "br0": CARD}
+    before = NetworkState(interfaces={"eno1": CARD, "eno2": CARD})
+    assert list(plan().faults(before, NetworkState(interfaces=after))) == [
+        "eno2 has lost 192.0.2.5/24"
+    ]
+
+
 def test_the_fact_tells_what_was_added_by_hand_and_the_dhcp_client_id():
     addresses = [{"local": f"192.0.2.{n}", "prefixlen": 24, "scope": "global"} for n in (5, 9)] + [
         {"local": "2001:db8::1", "prefixlen": 64, "scope": "global", "temporary": True}
@@ -128,9 +137,13 @@ def test_the_fact_tells_what_was_added_by_hand_and_the_dhcp_client_id():
         *("# routes", json.dumps(routes), "[]"),
         *("# networkd", json.dumps({"Interfaces": [{"Name": "eno1", "Addresses": [foreign]}]})),
         *("# client ids", "/run/systemd/netif/leases/2:CLIENTID=ff0000010200020000ab11"),
+        *("# dhcp6 iaids", "/run/systemd/netif/links/2:DHCP6_CLIENT_IAID=0xab"),
     ]
     card = NetworkSetup().process(output).of("eno1")
-    assert card.addresses == {"192.0.2.5/24", "192.0.2.9/24"} and card.dhcp_iaid == 0x102
+    assert card.addresses == {"192.0.2.5/24", "192.0.2.9/24"} and card.dhcp_iaids == {
+        4: 0x102,
+        6: 0xAB,
+    }
     assert card.by_hand == ("192.0.2.9", "198.51.100.0/24 via 192.0.2.2")
 
 
