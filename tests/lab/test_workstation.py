@@ -208,6 +208,7 @@ def test_the_guest_gets_its_drive_and_pages_and_a_core_beside_its_card(host, run
 
 
 def test_all_of_it_survives_a_reboot(host):
+    host.wait_until("the API server", lambda: instance(host))
     before = instance(host)["metadata"]["uid"]
     host.reboot()
 
