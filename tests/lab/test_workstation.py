@@ -8,7 +8,7 @@ import pytest
 
 from lab.guest import workstation as ws
 from lab.guest.demo import PYINFRA
-from lab.guest.disk import ADDRESS, MAC, NETPLAN_FILE
+from lab.guest.disk import ADDRESS, FILES, MAC, NETPLAN_FILE
 from lab.guest.inventory import VM_NAME, write_inventory
 from lab.guest.machine import LAB
 from pyinfra_kubevirt.host import paths
@@ -35,6 +35,8 @@ BREAK_BRIDGE = (
     ">/etc/udev/rules.d/break.rules; udevadm control --reload"
 )
 MEND_BRIDGE = "rm /etc/udev/rules.d/break.rules; udevadm control --reload"
+AT_FIRST = f"""/{NETPLAN_FILE} 600 {FILES[NETPLAN_FILE]}
+{ws.UPLINK} UP {ADDRESS}/24 default via 10.0.2.2 dev {ws.UPLINK} proto static"""
 PAGES = "cat /sys/devices/system/node/node?/hugepages/hugepages-1048576kB/nr_hugepages"
 
 
@@ -54,18 +56,17 @@ def run(host):
     return lambda *arguments, **changes: run_pyinfra(host, *arguments, **CARD | changes)
 
 
-@pytest.fixture(scope="module")
-def at_first(host):
-    return network(host)
-
-
 def network(host):
     return host.sudo(
-        "cd /etc; find netplan systemd/network -type f -exec sha256sum {} + -printf '%p %m\\n'\n"
+        "find /etc/netplan /etc/systemd/network -type f -printf '%p %m\\n' -exec cat {} \\;\n"
         f"ip -br -4 address show to {ADDRESS}; ip route show default\n"
-        "ls -d /sys/class/net/br* 2>/dev/null || :\n"
-        f"ls -d {paths.NETWORK_CHANGE} {paths.BRIDGE_RECORD} systemd/system/*undo* 2>/dev/null || :"
+        f"ls -d /sys/class/net/br* {paths.NETWORK_CHANGE} {paths.BRIDGE_RECORD} "
+        "/etc/systemd/system/*undo* 2>/dev/null || :"
     )
+
+
+def is_as_at_first(host):
+    return network(host).split() == AT_FIRST.split()
 
 
 def get(host, what):
@@ -94,7 +95,7 @@ def is_armed(host):
     return host.ssh(f"sudo test -e {paths.NETWORK_UNDO}", timeout=20).returncode == 0
 
 
-def test_devices_that_the_host_needs_are_refused(host, run, at_first):
+def test_devices_that_the_host_needs_are_refused(host, run):
     host.sudo(
         "apt-get update -qq; cd /tmp; apt-get download -qq lvm2 'libdevmapper-event*'\n"
         "for each in *.deb; do dpkg -x $each lvm; done\n"
@@ -125,14 +126,14 @@ def test_the_doctor_lists_the_usb_devices(host):
     assert "the filesystem on /mnt" in rows[ws.STICK_ID]
 
 
-def test_a_power_cut_before_the_confirmation_does_not_strand_the_host(host, run, at_first):
+def test_a_power_cut_before_the_confirmation_does_not_strand_the_host(host, run):
     succeeded(run(HOST))
     host.sudo(f"{BREAK_BRIDGE}; sync")
     start_and_kill(host, lambda: is_armed(host))
     host.wait_until("the cut", lambda: host.ssh("true", timeout=10).returncode != 0)
     host.stop(cleanly=False)
     host.up()
-    host.wait_until("the undo", lambda: not is_armed(host) and network(host) == at_first)
+    host.wait_until("the undo", lambda: not is_armed(host) and is_as_at_first(host))
     assert paths.NETWORK_UNDO_UNIT in host.sudo("journalctl -b -o cat -g Starting")
     host.sudo(MEND_BRIDGE)
 
@@ -142,23 +143,23 @@ def test_a_plain_guest_runs(host, run):
     assert instance(host)["status"]["phase"] == "Running"
 
 
-def test_a_bridge_that_cuts_the_host_off_is_undone(host, run, at_first):
+def test_a_bridge_that_cuts_the_host_off_is_undone(host, run):
     host.sudo(BREAK_BRIDGE)
     assert "did not answer on SSH" in refused(run(HOST, **BRIDGED), "network-change-undone")
     host.sudo(MEND_BRIDGE)
-    host.wait_until("the undo", lambda: network(host) == at_first)
+    host.wait_until("the undo", lambda: is_as_at_first(host))
 
 
-def test_the_change_of_a_killed_controller_is_undone(host, at_first):
+def test_the_change_of_a_killed_controller_is_undone(host):
     start_and_kill(host, lambda: is_armed(host))
     host.wait_until("the bridge", lambda: "br0" in host.ssh("ip route", timeout=20).stdout)
-    host.wait_until("the undo", lambda: not is_armed(host) and network(host) == at_first)
+    host.wait_until("the undo", lambda: not is_armed(host) and is_as_at_first(host))
 
 
-def test_the_only_card_is_bridged_under_a_running_guest(host, run, at_first):
+def test_the_only_card_is_bridged_under_a_running_guest(host, run):
     before = instance(host)["metadata"]["uid"]
     assert "have netplan add br0" in succeeded(run(HOST, "--dry", **BRIDGED))
-    assert network(host) == at_first
+    assert is_as_at_first(host)
     start_and_kill(host, lambda: is_armed(host))
     assert "did not confirm" in succeeded(run(SITE, **BRIDGED))
     assert "default via 10.0.2.2 dev br0" in network(host) and not is_armed(host)
@@ -221,9 +222,9 @@ def test_all_of_it_survives_a_reboot(host):
     is_a_workstation(host)
 
 
-def test_a_reset_puts_the_network_and_the_memory_back(host, run, at_first):
+def test_a_reset_puts_the_network_and_the_memory_back(host, run):
     succeeded(run(RESET, confirm_reset="lab", **WORKSTATION))
-    assert network(host) == at_first and NETPLAN_FILE.removeprefix("etc/") in at_first
+    assert is_as_at_first(host)
     assert host.sudo(PAGES).split() == ["0", "0"]
     assert host.ssh(f"ls -d /etc/pyinfra-kubevirt {paths.CPUS_AND_PAGES}").stdout == ""
     host.reboot()
