@@ -41,7 +41,7 @@ def second_card(folder: Path) -> Iterator[tuple[list[str], list[int]]]:
         received = socket.recv_fds(ours, 1, 1)[1]
         if not received:
             raise LabError(f"could not make a network for the controllers:\n{log.read_text()}")
-        card = f"virtio-net-pci,netdev=beside,addr=6,mac={MAC},romfile="
+        card = f"virtio-net-pci,netdev=beside,bus=pcie.0,addr=6,mac={MAC},romfile="
         try:
             netdev = f"tap,id=beside,fd={received[0]}"
             yield ["-netdev", netdev, "-device", card], [*received, ours.fileno()]
