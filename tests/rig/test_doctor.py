@@ -127,6 +127,7 @@ def test_init_writes_an_inventory_that_runs_and_never_overwrites_it(rig, host, t
     host.add_card(Card("0000:02:00.0", "1002:73bf", driver="amdgpu", boot_vga=True))
     network = host.path("/run/rig/network").read_text()
     host.write("/run/rig/network", f"{network}route add 10.0.0.0/8 dev eno1\n")
+    host.plug_usb(1, "0529:0001", "HASP HL")
     arguments = "init", "ubuntu@gpu1", *login(host), "--data=_sudo_password=hunter2"
     try:
         result = command(rig, *arguments, cwd=tmp_path)
@@ -135,7 +136,8 @@ def test_init_writes_an_inventory_that_runs_and_never_overwrites_it(rig, host, t
     finally:
         host.remove_card("0000:02:00.0")
         host.write("/run/rig/network", network)
-    assert "1002:73bf" in result.stdout
+        host.plug_usb(1, None)
+    assert "1002:73bf" in result.stdout and "HASP HL" in result.stdout
     text = (tmp_path / "inventory.py").read_text()
     ((name, data),) = runpy.run_path(str(tmp_path / "inventory.py"))["hosts"]
     assert (name, data["ssh_user"], data["gpu_pci_addresses"]) == ("gpu1", "ubuntu", [GPU])
