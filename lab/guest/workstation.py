@@ -36,7 +36,8 @@ class Workstation(Guest):
     def add_wire(self) -> None:
         """Have the guest take an address from the router by DHCP."""
         netplan = f"network: {{version: 2, ethernets: {{{WIRE}: {{dhcp4: true}}}}}}\n"
-        self.sudo("umask 077; cat >/etc/netplan/60-wire.yaml; netplan apply", stdin=netplan)
+        path = "/etc/netplan/60-wire.yaml"
+        self.sudo(f"[ -e {path} ] || {{ umask 077; cat >{path}; netplan apply; }}", stdin=netplan)
         self.wait_until("a lease", lambda: LAN_PREFIX in self.ssh("ip -4 address").stdout)
 
 

@@ -176,19 +176,26 @@ def wait_running(cluster: Cluster, vm: Ref) -> Object:
     # KubeVirt keeps the count until an instance runs, so it may include failures since fixed.
     earlier = failed_starts(client.get(vm))
 
+    # A failed instance is deleted, and its reason with it.
+    causes: list[str] = []
+
     def probe() -> Status:
         status = status_with_pods(client, instance)
         if status.is_ready:
             return status
         if vmi := client.get(instance):
             starting.add(vmi["metadata"]["uid"])
+            if (synced := condition(vmi, "Synchronized")).get("status") == "False":
+                causes.append(explained(synced))
             if has_lost_container_disk(client, vmi):
                 return stuck(f"{instance}: it runs, but the container of one of its disks ended")
             status = _naming_card_holders(client, vmi, status)
         live = client.get(vm)
         failures = failed_starts(live)
         if failures > earlier and failures >= _FAILED_STARTS_TOLERATED:
-            return failed(f"it failed to start {failures} times in a row\n{status.reason}")
+            unsaid = [cause for cause in causes[:1] if cause not in status.reason]
+            told = [f"it failed to start {failures} times in a row", *unsaid, status.reason]
+            return failed("\n".join(told))
         if is_true(live, "Failure"):
             return stuck(explained(condition(live, "Failure")))
         # After a reboot the first launcher is often refused, and KubeVirt makes another.

@@ -8,6 +8,7 @@ import pytest
 
 from lab.guest import workstation as ws
 from lab.guest.demo import PYINFRA
+from lab.guest.disk import ADDRESS
 from lab.real.inventory import write_inventory
 from lab.real.linux_image import workstation_image
 from lab.real.machine import RealWorkstation
@@ -86,7 +87,10 @@ def test_the_guest_takes_a_lease_and_is_reached_on_it(target):
 
 def test_its_service_still_answers_a_client_on_the_lan(target):
     own = target.sudo("ip -br -4 address show dev br0").split()[2].partition("/")[0]
-    assert greeting_from_the_lan(target, own, target.vm_endpoint()[1]) == "SSH-"
+    target.sudo(f"ip -netns router route replace {ADDRESS} via {own}")
+    assert greeting_from_the_lan(target, ADDRESS, target.vm_endpoint()[1]) == "SSH-"
+    # With Calico, the guest sees such a client under an address of the LAN.
+    assert "via 10.0.2.1 " in target.in_vm(f"ip route get {own} from 10.0.2.2")
 
 
 def test_it_lists_its_usb_device_and_writes_to_its_drive(target, host):
