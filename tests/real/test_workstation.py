@@ -101,7 +101,7 @@ def test_it_lists_its_usb_device_and_writes_to_its_drive(target, host):
 
 
 def test_it_runs_in_a_huge_page_on_a_core_beside_its_card(target):
-    status = target.sudo("grep _allowed_list /proc/$(pgrep -x qemu-kvm)/status").split()
+    status = target.sudo("grep _allowed_list /proc/$(pgrep ^qemu)/status").split()
     assert int(status[1]) in ws.FAR_CPUS and status[3] == "1"
     pool = "/sys/devices/system/node/node1/hugepages/hugepages-1048576kB"
     assert target.sudo(f"cat {pool}/nr_hugepages {pool}/free_hugepages").split() == ["1", "0"]
