@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from yaml import YAMLError
 
@@ -38,9 +39,19 @@ def usb_devices(seen: Sections) -> Iterator[UsbDevice]:
                 name=f"{file.get('manufacturer', '')} {file.get('product', '')}".strip(),
                 bus=int(file["busnum"]),
                 number=int(file["devnum"]),
+                plugged_at=_plugged_at(seen, int(file["busnum"]), int(file["devnum"])),
                 classes=frozenset(each.get("bInterfaceClass", "") for each in parts),
                 controller="".join(addresses_in(file.get("path", ""))[-1:]),
             )
+
+
+def _plugged_at(seen: Sections, bus: int, number: int) -> datetime | None:
+    """udev notes when it first saw a device, in microseconds since the boot."""
+    times = dict(pairs(seen["usb times"], " ")) | dict(pairs(seen["usb times"], ":I:"))
+    seen_at = times.get(f"/run/udev/data/c189:{(bus - 1) * 128 + number - 1}")
+    if not (seen_at and "btime" in times):
+        return None
+    return datetime.fromtimestamp(int(times["btime"]) + int(seen_at) // 10**6, UTC)
 
 
 def numa_nodes(seen: Sections) -> Iterator[tuple[int, NumaNode]]:

@@ -4,6 +4,7 @@ if cd /sys/bus/usb/devices; then
     find [0-9]* -maxdepth 0 -printf '%p/path:%l\n'
     timeout 10 grep -aH . [0-9]*/idVendor [0-9]*/idProduct [0-9]*/busnum [0-9]*/devnum \
         [0-9]*/bInterfaceClass [0-9]*/manufacturer [0-9]*/product
+    echo '# usb times'; grep -ah '^btime' /proc/stat; grep -aH '^I:' /run/udev/data/c189:*
 fi
 echo '# numa'
 cd /sys/devices/system/node &&

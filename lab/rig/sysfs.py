@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,6 +92,9 @@ class Sysfs:
             device.mkdir(parents=True)
             for file, text in {**files, "busnum": 1, "devnum": number}.items():
                 (device / file).write_text(f"{text}\n")
+            (udev := self.root / "run/udev/data").mkdir(parents=True, exist_ok=True)
+            (udev / f"c189:{number - 1}").write_text(f"I:{time.time_ns() // 1000}\n")
+            (self.root / "proc/stat").write_text("btime 0\n")
             link(listed, device)
             link(nodes / f"{number:03}", device)
 

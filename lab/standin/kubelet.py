@@ -106,7 +106,8 @@ class Kubelet:
 
     def _healthy(self, machine: Machine, resource: str) -> dict[str, str]:
         devices = machine.advertised.get(resource, {}).items()
-        return {g: a for g, a in devices if os.path.lexists(machine.path(device_node(g)))}
+        # virt-handler goes on offering a USB device that has gone, and fails to allocate it.
+        return {g: a for g, a in devices if device_node(g) == g or _is_there(machine, g)}
 
     def _admit(self, pod: Object, machine: Machine, boot_id: str) -> Running | None:
         number, main = next(self._numbers), pod["spec"]["containers"][0]
@@ -117,6 +118,8 @@ class Kubelet:
                 healthy = self._healthy(machine, resource)
                 free = [group for group in healthy if (machine.name, group) not in taken]
                 if len(groups := free[: int(count)]) < int(count):
+                    return None
+                if not all(_is_there(machine, group) for group in groups):
                     return None
                 running.groups |= {(machine.name, group) for group in groups}
                 variable = "MDEV_" * is_uuid(groups[0]) + resource_variable(resource, groups[0])
@@ -222,6 +225,10 @@ class Kubelet:
                 env={**running.env, **quiet, "PATH": os.environ["PATH"]},
                 stdout=log,
             )
+
+
+def _is_there(machine: Machine, unit: str) -> bool:
+    return os.path.lexists(machine.path(device_node(unit)))
 
 
 def _says(stored: object, wanted: object) -> bool:

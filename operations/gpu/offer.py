@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.gpu.check_offered import shortfall, unseen_cards
@@ -170,15 +171,27 @@ def _wait(session: Session, probe: Callable[[], Status]) -> None:
     )
 
 
+def handler_started_at(session: Session) -> datetime | None:
+    """Return when the node's virt-handler started, by the node's clock."""
+    for pod in _handler_pods(session, require(session, KUBEVIRT)):
+        for container in dig(pod, "status", "containerStatuses", default=[]):
+            if started := dig(container, "state", "running", "startedAt"):
+                return datetime.fromisoformat(started)
+    return None
+
+
 def _handlers(session: Session, kubevirt: Object) -> list[Ref]:
-    pods = session.cluster.list(
+    return list(map(Ref.of, _handler_pods(session, kubevirt)))
+
+
+def _handler_pods(session: Session, kubevirt: Object) -> list[Object]:
+    return session.cluster.list(
         "v1",
         "Pod",
         kubevirt["metadata"]["namespace"],
         "kubevirt.io=virt-handler",
         f"spec.nodeName={session.node_name}",
     )
-    return [Ref.of(pod) for pod in pods]
 
 
 def _wait_for_handler(session: Session, kubevirt: Object) -> None:

@@ -17,7 +17,7 @@ from pyinfra_kubevirt.objects.cluster import USB_DEVICE_PREFIX, devices_asked
 from pyinfra_kubevirt.objects.status import Status, progressing, ready
 from pyinfra_kubevirt.operations.common.converge import converge
 from pyinfra_kubevirt.operations.common.ownership import claimable
-from pyinfra_kubevirt.operations.gpu.offer import restart_handler, view_of
+from pyinfra_kubevirt.operations.gpu.offer import handler_started_at, restart_handler, view_of
 from pyinfra_kubevirt.operations.guests.placement import guests_here
 from pyinfra_kubevirt.operations.guests.undeclared import settings_by_host
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
@@ -141,13 +141,26 @@ def offered_to(session: Session, guests: Sequence[Guest]) -> Steps:
             remedy="See `kubectl describe node`, and the log of the node's virt-handler pod.",
         )
 
-    if not session.previewing:
+    stale = _plugged_in_after_handler(session, guests)
+    if not (stale or session.previewing):
         wait(min(_REGISTRATION_SECONDS, session.settings.wait_timeout / 3))
-    if (status := probe()).is_ready:
+    if not (reason := stale or probe().reason):
         return
     session.plan("not-advertised")
     if session.sees_host:
-        yield Change(f"restart the node's virt-handler, as {status.reason}; guests keep running")
+        yield Change(f"restart the node's virt-handler, as {reason}; guests keep running")
         restart_handler(session)
     if not session.previewing:
         wait()
+
+
+def _plugged_in_after_handler(session: Session, guests: Sequence[Guest]) -> str:
+    """Name a USB device that is newer than virt-handler.
+
+    The node's count does not show this, since the handler goes on offering the old device.
+    """
+    ids = {usb_id for guest in guests if not guest.is_kept_off for usb_id in guest.usb_devices}
+    devices = [each for each in session.host_state.usb_devices if each.usb_id in ids]
+    started = handler_started_at(session) if devices else None
+    late = (d for d in devices if started and d.plugged_at and d.plugged_at > started)
+    return next((f"{device} was plugged in after it started" for device in late), "")

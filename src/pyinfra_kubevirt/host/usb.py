@@ -1,6 +1,7 @@
 """One USB device of the host."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 _INPUT, _STORAGE, _HUB = "03", "08", "09"
 
@@ -14,6 +15,7 @@ class UsbDevice:
     bus: int = 0
     number: int = 0
     """The kernel gives it a new number each time that it is plugged in."""
+    plugged_at: datetime | None = None
     classes: frozenset[str] = frozenset()
     controller: str = ""
     """The PCI address of its controller."""
