@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import growth
-from benchmarks.copies import Copies
+from benchmarks.copies import copy_rows
 from benchmarks.rerun import Rerun, listing_rows
 from benchmarks.timing import Row
 
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--copies", action="store_true", help="only snapshots and backups")
     options = parser.parse_args()
     if options.copies:
-        show(list(Copies(options.rounds).rows()))
+        show(list(copy_rows(options.rounds)))
         return
     rerun = Rerun(options.rounds)
     rows = list(rerun.rows())
@@ -26,7 +26,7 @@ def main() -> None:
         rows += listing_rows(Path(folder), options.rounds)
     if not options.one_host:
         rows += [*growth.host_rows(options.rounds), *growth.memory_rows()]
-        rows += Copies(options.rounds).rows()
+        rows += copy_rows(options.rounds)
     show(rows)
     print(json.dumps(rerun.summary))
 

@@ -18,6 +18,7 @@ from tests.rig.copies import STORE, disks, install
 MIB = 1 << 20
 STRETCH_MIB = 32
 CHANGED_PLACES = 4
+LARGE_GIB = 16
 SLOWEST = 1.2
 REPOSITORY, PASSWORD = "/srv/restic", "bench"
 
@@ -30,7 +31,7 @@ class Copies:
         self.random = random.Random(0)
         self.peak = 0.0
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, *, only_snapshots: bool = False) -> Iterator[Row]:
         with Rig() as rig:
             self.rig, self.bare = rig, rig.folder / "bare"
             self.bare.mkdir()
@@ -41,6 +42,8 @@ class Copies:
             self.stretches = [n * (self.disk_gib << 10) // count * MIB for n in range(count)]
             self._write(self.stretches, STRETCH_MIB * MIB)
             yield from self._snapshot_rows()
+            if only_snapshots:
+                return
             yield from self._backup_rows()
             yield from self._restore_rows()
             yield memory_row("  controller memory, in all of these", self.peak)
@@ -56,7 +59,7 @@ class Copies:
             start.values.append(self._guest("snapshot", "--as", "bench", "--dry").seconds)
             ours.values.append(self._guest("snapshot", "--as", "bench").seconds)
             shutil.rmtree(snapshots)
-        yield Row("cp --sparse=always", str(copied))
+        yield Row(f"cp --sparse=always, of {self.data_mib >> 10} GiB of data", str(copied))
         yield Row("  and sync, as a snapshot does", str(synced))
         yield _compared("Snapshot", ours.median, copied.median)
         yield _compared("  beside cp and sync", ours.median, synced.median)
@@ -128,6 +131,12 @@ class Copies:
     def _stored(self) -> int:
         files = self.rig.hosts[0].path(REPOSITORY).rglob("*")
         return sum(path.stat().st_size for path in files if path.is_file())
+
+
+def copy_rows(rounds: int) -> Iterator[Row]:
+    yield from Copies(rounds).rows()
+    # cp takes less time over 2 GiB than the command takes to start, so a real disk's worth follows.
+    yield from Copies(min(rounds, 3), data_gib=LARGE_GIB).rows(only_snapshots=True)
 
 
 def _compared(measure: str, ours: float, bare: float) -> Row:

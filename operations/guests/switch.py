@@ -118,12 +118,14 @@ def require_unpaused(session: Session, ref: Ref, vmi: Object | None) -> None:
 
 def require_free_cards(session: Session, vm: Object) -> None:
     """Refuse a start that would wait for a card, and take it whenever its holder next stops."""
-    if not devices_asked(vm["spec"]["template"]["spec"]):
+    spec = vm["spec"]["template"]["spec"]
+    if not devices_asked(spec):
         return
+    wanted = "a card or a device" if devices_asked(spec, ["hostDevices"]) else "a card"
     if holders := holders_that_block(survey_guests(session.cluster), vm):
         raise Refusal.of(
             "card-held",
-            f"guest {Ref.of(vm).name} needs a card or a device that is held or awaited by "
+            f"guest {Ref.of(vm).name} needs {wanted} that is held or awaited by "
             + ", ".join(holders),
             "Stop that guest first: pyinfra-kubevirt guest stop inventory.py "
             + holders[0].rpartition("/")[2],

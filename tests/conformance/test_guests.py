@@ -7,6 +7,7 @@ import pytest
 
 from lab.standin.admission import refusals
 from pyinfra_kubevirt import yamlio
+from pyinfra_kubevirt.addons.permitted_devices import feature_gates
 from pyinfra_kubevirt.cli.render_objects import own_objects
 from pyinfra_kubevirt.kube.apply import apply_in_waves
 from pyinfra_kubevirt.kube.client import concurrently
@@ -105,7 +106,8 @@ def test_every_variant_is_accepted(client, schema, objects):
         for vm in machines
     ]
     concurrently(lambda each: client.apply(each, dry_run=True), objects + instances)
-    assert [why for each in objects + instances for why in refusals(each)] == []
+    gates = feature_gates(next(each for each in objects if each["kind"] == "KubeVirt"))
+    assert [why for each in objects + instances for why in refusals(each, gates)] == []
     assert [path for vm in machines for path in unknown_keys(vm, schema)] == []
 
 

@@ -26,8 +26,8 @@ REFUSAL = "Refusal.of('flaky', 'it failed', 'Try again.')"
 INIT = ReportedChange("a", "02 Kubernetes | The cluster is initialised", "create it", "")
 
 
-def rows(report, hosts="a", failed=""):
-    text = run_summary(report, list(hosts), list(failed), is_preview=False)
+def rows(report, hosts="a", failed="", unreached=""):
+    text = run_summary(report, list(hosts), list(failed), is_preview=False, unreached=unreached)
     return [tuple(line.split(None, 1)) for line in text.splitlines()[1:]]
 
 
@@ -41,7 +41,8 @@ def test_a_warning_of_many_hosts_is_said_once():
 def test_a_warning_has_its_fix_and_a_host_that_did_not_connect_has_its_own_advice():
     report = RunReport()
     report.add_finding("a", Finding("old", "it is old", "Restart it.\nOr not.", Severity.WARNING))
-    said = dict(rows(report, "ab", ["b (did not connect)"]))
+    said = dict(rows(report, "ab", "b", unreached="b"))
+    assert said["Failed"] == "b (did not connect)"
     assert said["Fix"] == "Restart it." and "SSH login" in said["Next"]
 
 

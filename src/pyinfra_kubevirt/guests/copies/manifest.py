@@ -124,7 +124,8 @@ class Manifest(_Part):
         return {key: value for key, value in notes.items() if value}
 
     def dump(self) -> str:
-        return self.model_dump_json(indent=2) + "\n"
+        unset = None if self.identity.lan_mac else {"identity": {"lan_mac"}}
+        return self.model_dump_json(indent=2, exclude=unset) + "\n"
 
     @classmethod
     def parse(cls, text: str | bytes, source: str) -> Self:
