@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
 import re
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import tarfile
@@ -90,7 +92,10 @@ class Guest:
         if cleanly:
             # An orderly shutdown waits minutes for containers; flushed filesystems are enough.
             self.ssh("sudo sh -c 'sync; echo u > /proc/sysrq-trigger; sleep 1'", timeout=60)
-        self.monitor("quit")
+        try:
+            self.monitor("quit")
+        except TimeoutError:  # QEMU's monitor has been seen to stay silent while the guest ran on.
+            os.kill(int(self._pid_file.read_text()), signal.SIGKILL)
         while self.running:
             time.sleep(0.1)
 
@@ -166,6 +171,7 @@ class Guest:
     def monitor(self, command: str, **arguments: str) -> Any:
         """Send one QMP command to QEMU."""
         with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(60)
             connection.connect(str(self._monitor))
             stream = connection.makefile("rw")
             reply: dict[str, Any] = {}
