@@ -23,7 +23,7 @@ CROWDED_DISPLAY, CROWDED_NIC = "0000:03:01.0", "0000:03:02.0"
 
 # Hot-plugged on request: no bridge window can hold its third BAR.
 OVERSIZED_ADDRESS, OVERSIZED_ID = "0000:04:00.0", "1b36:0005"
-OVERSIZED_DEVICE = {"driver": "pci-testdev", "id": "oversized", "bus": "spare", "membar": "1T"}
+OVERSIZED_DEVICE = {"driver": "pci-testdev", "id": "oversized", "bus": "spare", "membar": 1 << 40}
 
 # Few features on purpose: emulating wide vector units is slower than doing without.
 PLAIN_CPU = "Nehalem"

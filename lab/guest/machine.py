@@ -2,11 +2,9 @@
 
 import io
 import json
-import os
 import re
 import shlex
 import shutil
-import signal
 import socket
 import subprocess
 import tarfile
@@ -92,10 +90,7 @@ class Guest:
         if cleanly:
             # An orderly shutdown waits minutes for containers; flushed filesystems are enough.
             self.ssh("sudo sh -c 'sync; echo u > /proc/sysrq-trigger; sleep 1'", timeout=60)
-        try:
-            self.monitor("quit")
-        except TimeoutError:  # QEMU's monitor has been seen to stay silent while the guest ran on.
-            os.kill(int(self._pid_file.read_text()), signal.SIGKILL)
+        self.monitor("quit")
         while self.running:
             time.sleep(0.1)
 
@@ -168,12 +163,11 @@ class Guest:
             raise LabError(f"in the guest, `{script}` exited {result.returncode}:\n{result.stderr}")
         return result.stdout
 
-    def monitor(self, command: str, **arguments: str) -> Any:
+    def monitor(self, command: str, **arguments: str | int) -> Any:
         """Send one QMP command to QEMU."""
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(60)
+        # QEMU serves one client at a time, and an open stream would keep the connection alive.
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rw") as stream:
             connection.connect(str(self._monitor))
-            stream = connection.makefile("rw")
             reply: dict[str, Any] = {}
             for name, values in (("qmp_capabilities", {}), (command, arguments)):
                 print(json.dumps({"execute": name, "arguments": values}), file=stream, flush=True)
