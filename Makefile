@@ -6,7 +6,7 @@ READY := .venv/.synced
 # Tests start the real pyinfra command hundreds of times, and it is slow to compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup rig-tools lint test test-faults test-guests test-lab test-lab-full test-lab-join test-lab-workstation test-real test-real-workstation test-real-copies demo demo-real demo-quick bench docs
+.PHONY: setup rig-tools lint test test-faults test-guests test-lab test-lab-full test-lab-join test-lab-workstation test-lab-years test-real test-real-windows test-real-years test-real-workstation test-real-copies demo demo-real demo-quick bench docs
 
 setup: $(READY)
 
@@ -47,8 +47,17 @@ test-lab-join: setup
 test-lab-workstation: setup
 	$(BIN)/pytest -m lab_workstation -x -s -v --durations=0 tests/lab $(ARGS)
 
+test-lab-years: setup
+	$(BIN)/pytest -m lab_years -x -s -v --durations=0 tests/lab $(ARGS)
+
 test-real: setup
 	$(BIN)/pytest -m real -x -s -v --durations=0 tests/real $(ARGS)
+
+test-real-windows: setup
+	$(BIN)/pytest -m real_windows -x -s -v --durations=0 tests/real $(ARGS)
+
+test-real-years: setup
+	$(BIN)/pytest -m real_years -x -s -v --durations=0 tests/real $(ARGS)
 
 test-real-copies: setup
 	$(BIN)/pytest -m real_copies -x -s -v --durations=0 tests/real $(ARGS)

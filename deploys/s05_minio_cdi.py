@@ -4,6 +4,7 @@ from pyinfra_kubevirt.operations.addons import cdi, minio
 from pyinfra_kubevirt.operations.common import converge
 from pyinfra_kubevirt.operations.disks import kept
 from pyinfra_kubevirt.operations.guests import create, images
+from pyinfra_kubevirt.operations.guests.windows import media
 from pyinfra_kubevirt.operations.site import preconditions, verify
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
@@ -15,6 +16,8 @@ def minio_cdi(settings: Settings) -> None:
     if settings.has_guests:
         create.configured(name="Each guest has a host")
         verify.host_and_guests(name="The guests fit the host")
+    if settings.installs_windows:
+        media.usable(name="Windows can be installed from what the settings name")
     cdi.cdi_operator(name="CDI operator")
     cdi.cdi_resource(name="CDI")
     converge.addons_are_ready(name="The add-ons are ready")

@@ -10,6 +10,7 @@ from pyinfra_kubevirt.operations.guests import (
     services,
     system_disks,
 )
+from pyinfra_kubevirt.operations.guests.windows import install, media
 from pyinfra_kubevirt.operations.site import preconditions, verify
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
@@ -28,7 +29,11 @@ def windows_vm(settings: Settings) -> None:
     preconditions.room_for_guests(name="The cluster has memory and CPU for the guests")
     if not settings.builds_cluster:
         preconditions.for_guests(name="The nodes have cards for the guests")
+    if settings.installs_windows:
+        media.usable(name="Windows can be installed from what the settings name")
     system_disks.disks(name="Disks")
+    if settings.installs_windows:
+        media.driver_cds(name="GPU drivers are on CDs")
     services.expose_at_fixed_addresses(name="Services with fixed addresses")
     services.services(name="Services")
     declared_state.stopped(name="Guests whose state is stopped are off")
@@ -37,6 +42,7 @@ def windows_vm(settings: Settings) -> None:
     grow_disks.grown(name="Disks of running guests have their sizes", of_running_guests=True)
     declared_state.running(name="Guests whose state is running are on")
     create.resume(name="No guest is left off by an interrupted run")
+    install.windows(name="Unattended installs have ended")
     create.running(name="Guests run")
     verify.host(name="Cards stayed on their driver", checks=BINDING)
     endpoints.in_summary(name="The guests' addresses are known")

@@ -1,18 +1,16 @@
 """A real RDP server on loopback. Debian's xrdp is unpacked, not installed: no service starts."""
 
-import fcntl
 import os
-import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lab.programs import cache, ensure
+from lab.programs import ensure
 from lab.rig.running import accepts, wait_until
 from lab.standin.processes import end, free_port, spawn
+from lab.unpacked import unpacked
 
 _CONFIG = """[Globals]
 port=tcp://127.0.0.1:{port}
@@ -27,23 +25,10 @@ EnableSyslog=false
 """
 
 
-def unpacked() -> Path:
-    """The folder that holds xrdp and those of its libraries that this machine lacks."""
-    root = cache() / "xrdp"
-    cache().mkdir(parents=True, exist_ok=True)
-    with (cache() / "xrdp.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not root.exists():
-            print(f"Unpacking xrdp into {root}", file=sys.stderr, flush=True)
-            with tempfile.TemporaryDirectory(dir=cache()) as folder:
-                _unpack(Path(folder)).rename(root)
-    return root
-
-
 @contextmanager
 def serving(security: str = "negotiate") -> Iterator[int]:
     """Yields the port. `security` is xrdp's security_layer: negotiate, tls or rdp."""
-    root = unpacked()
+    root = unpacked("xrdp")
     libraries = [*root.glob("usr/lib/*-linux-*"), *root.glob("lib/*-linux-*")]
     libraries += root.glob("usr/lib/*/xrdp")
     environment = os.environ | {"LD_LIBRARY_PATH": ":".join(map(str, libraries))}
@@ -74,22 +59,3 @@ def serving(security: str = "negotiate") -> Iterator[int]:
             yield port
         finally:
             end(server)
-
-
-def _unpack(folder: Path) -> Path:
-    def apt(*arguments: str) -> str:
-        # Lists of its own, so that it needs no root and changes nothing on this machine.
-        private = ["-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}/cache"]
-        command = ["apt-get", *private, *arguments]
-        return subprocess.run(
-            command, cwd=folder, check=True, capture_output=True, text=True
-        ).stdout
-
-    (folder / "lists/partial").mkdir(parents=True)
-    (folder / "cache/archives/partial").mkdir(parents=True)
-    apt("update")
-    plan = apt("install", "--simulate", "--no-install-recommends", "xrdp")
-    apt("download", "xrdp", *re.findall(r"(?m)^Inst (lib\S+)", plan))
-    for package in folder.glob("*.deb"):
-        subprocess.run(["dpkg", "-x", package, folder / "root"], check=True)
-    return folder / "root"

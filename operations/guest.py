@@ -23,6 +23,7 @@ from pyinfra_kubevirt.operations.guests.switch import (
     stop_guest,
 )
 from pyinfra_kubevirt.operations.guests.unused_images import delete_golden_volumes
+from pyinfra_kubevirt.operations.guests.windows.template import make_template
 from pyinfra_kubevirt.runtime import Session, Steps, step
 from pyinfra_kubevirt.runtime.step import cluster_wide
 
@@ -40,6 +41,7 @@ __all__ = [
     "snapshot",
     "start",
     "stop",
+    "template",
 ]
 
 
@@ -192,6 +194,18 @@ def clone(session: Session, guest_name: str, new_name: str) -> Steps:
     name, new_name = checked_guest_name(guest_name), checked_guest_name(new_name)
     if acts_on(session, name):
         yield from clone_guest(session, name, new_name)
+
+
+@step
+def template(session: Session, guest_name: str, path: str | None = None) -> Steps:
+    """Generalize a copy of a Windows guest's system disk into an image for other guests.
+
+    + guest_name: the guest's name in the inventory
+    + path: where on its host the image goes, by default /srv/templates/NAME.qcow2
+    """
+    name = checked_guest_name(guest_name)
+    if acts_on(session, name):
+        yield from make_template(session, name, None if path is None else str(path))
 
 
 @step

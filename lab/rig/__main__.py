@@ -24,6 +24,7 @@ STAGES = [
 ]
 PACKAGE_OF = {
     "curl": "curl",
+    "genisoimage": "genisoimage",
     "gpg": "gpg",
     "gpg-agent": "gpg-agent",
     "ip": "iproute2",
@@ -31,6 +32,7 @@ PACKAGE_OF = {
     "qemu-img": "qemu-utils",
     "restic": "restic",
     "setpriv": "util-linux",
+    "wimlib-imagex": "wimtools",
 }
 FOR_REAL_GUESTS = {
     "/usr/share/OVMF/OVMF_CODE_4M.fd": "ovmf",

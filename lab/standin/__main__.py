@@ -68,7 +68,7 @@ def add_ons(
         ("ValidatingWebhookConfiguration", balancer.trust_webhook),
         ("Service", balancer.assign),
     ]
-    routes = vms.routes | guest_streams.routes(cluster) | Uploads(volumes).routes
+    routes = vms.routes | guest_streams.routes(cluster, machines) | Uploads(volumes).routes
     routes |= Freezing(cluster, machines).routes
     return controllers, routes | webhook.routes(cluster) | metrics.routes(cluster, machines)
 

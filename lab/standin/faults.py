@@ -23,6 +23,7 @@ class Faults:
     guest_start_overruns: float = 0  # seconds that a start lasts beyond virt-handler's 20
     guest_ignores_shutdown: float = 0  # seconds that stand for the whole grace period
     no_agent: bool = False
+    agent_output: str = ""  # what any command prints in a guest that has not really booted
     lan_lease: str = ""  # the address that a guest gets on the LAN; empty for no DHCP server
     freeze_error: str = ""  # what the agent answers to a freeze
     guest_timezone: str = ""  # as the agent reports it: "Pacific Standard Time, -28800"

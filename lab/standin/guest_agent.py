@@ -22,16 +22,16 @@ def is_real(folder: Path) -> bool:
     return (folder / SOCKET).exists()
 
 
-def ask(folder: Path, command: str) -> Any:
+def ask(folder: Path, command: str, **arguments: object) -> Any:
     """Run a command such as `guest-fsfreeze-freeze`, and return its result."""
     try:
-        with _one_at_a_time, _connect(folder) as channel, channel.makefile("rb") as answers:
+        with _one_at_a_time, connect(folder) as channel, channel.makefile("rb") as answers:
             # The channel may still hold an answer that an earlier client did not wait for.
             token = secrets.randbits(31)
             channel.sendall(_line("guest-sync", id=token))
             if not any(str(token).encode() in line for line in answers):
                 raise AgentError("Guest agent is not responding")
-            channel.sendall(_line(command))
+            channel.sendall(_line(command, **arguments))
             if command == "guest-shutdown":  # it has no answer
                 return None
             answer = json.loads(answers.readline())
@@ -46,13 +46,13 @@ def _line(command: str, **arguments: object) -> bytes:
     return json.dumps({"execute": command, "arguments": arguments}).encode() + b"\n"
 
 
-def _connect(folder: Path) -> socket.socket:
+def connect(folder: Path, name: str = SOCKET) -> socket.socket:
     # Through a descriptor, because a socket's path may have only 107 bytes.
     descriptor = os.open(folder, os.O_PATH)
     channel = socket.socket(socket.AF_UNIX)
     channel.settimeout(_SECONDS)
     try:
-        channel.connect(f"/proc/self/fd/{descriptor}/{SOCKET}")
+        channel.connect(f"/proc/self/fd/{descriptor}/{name}")
     except OSError:
         channel.close()
         raise

@@ -208,11 +208,19 @@ class Instances:
                 state = folders[name]
         real = QemuGuest(machine, folder, cards)
         try:
-            real.start(vmi, folders, state, user_data, self.cluster.wake)
+            real.start(vmi, folders, state, user_data, self._answer_files(vmi), self.cluster.wake)
         except OSError:
             real.power_off(self.cluster.faults)
             raise
         return real
+
+    def _answer_files(self, vmi: Object) -> dict[str, bytes]:
+        for volume in dig(vmi, "spec.volumes", []):
+            if name := dig(volume, "sysprep.secret.name"):
+                if not (secret := self.cluster.api.get("Secret", name, namespace_of(vmi))):
+                    raise OSError(f'secret "{name}" not found')
+                return {key: base64.b64decode(value) for key, value in secret["data"].items()}
+        return {}
 
     def _await_qemu(self, vmi: Object) -> None:
         began = self._starts.setdefault(uid_of(vmi), time.monotonic())

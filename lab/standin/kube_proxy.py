@@ -91,7 +91,7 @@ class KubeProxy:
         if launcher.CREATED_BY in labels_of(pod):
             machine = self.kubelet.machines[pod["spec"]["nodeName"]]
             folder = machine.path(launcher.folder_of(labels_of(pod)[launcher.CREATED_BY]))
-            if port == 22 and (forwarded := qemu_guest.ssh_port(folder)):
+            if forwarded := qemu_guest.forwarded_port(folder, port):
                 return [("127.0.0.1", forwarded)]
             host, _, number = self.cluster.faults.rdp_backend.partition(":")
             return [(host, int(number))] if port == 3389 and host.startswith("127.") else []

@@ -7,6 +7,7 @@ import time
 from lab.standin import launcher, web, websockets
 from lab.standin.api import ApiError, Object
 from lab.standin.kubelet import Kubelet
+from lab.standin.launcher_programs import ProgramFailed, run_in_launcher
 from lab.standin.objects import dig, labels_of, uid_of
 from lab.standin.websockets import send
 
@@ -61,7 +62,7 @@ class KubeletApi:
         return None
 
     def _exec(self, request: web.Request, namespace: str, name: str, container: str) -> None:
-        """Only `env` exists in these containers."""
+        """Only `env` exists in these containers, and a few more programs in a launcher."""
         pod, _ = self._container(namespace, name, container)
         if not (running := self.kubelet.pods.get(uid_of(pod))):
             raise ApiError(400, f"container not found ({container})")
@@ -73,6 +74,18 @@ class KubeletApi:
             env = {"HOSTNAME": name, **(running.env if is_main else {})}
             send(request, STDOUT + "".join(f"{k}={v}\n" for k, v in env.items()).encode())
             status = {"status": "Success"}
+        elif instance := labels_of(pod).get(launcher.CREATED_BY):
+            folder = self.kubelet.machines[pod["spec"]["nodeName"]].path(
+                launcher.folder_of(instance)
+            )
+            domain = f"{namespace}_{labels_of(pod)['vm.kubevirt.io/name']}"
+            try:
+                faults = self.kubelet.cluster.faults
+                output = run_in_launcher(folder, domain, request.query["command"], faults)
+                send(request, STDOUT + output.encode())
+                status = {"status": "Success"}
+            except ProgramFailed as error:
+                status["message"] = str(error)
         send(request, STATUS + json.dumps({"metadata": {}, **status}).encode())
         request.wfile.write(b"\x88\x02\x03\xe8")  # close, code 1000
 

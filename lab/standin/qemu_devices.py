@@ -85,14 +85,26 @@ def tpm(vmi: Object) -> list[str]:
     ]
 
 
-def network(vmi: Object, ssh_port: int) -> list[str]:
-    """The guest reaches nothing, and only its port 22 can be reached."""
+def displays(cards: int) -> list[str]:
+    """KubeVirt's own display on the first bus, and each card behind a port of its own."""
+    options = ["-device", "VGA,romfile="]
+    for number in range(1, cards + 1):
+        options += ["-device", f"pcie-root-port,id=port{number},chassis={number}"]
+        options += ["-device", f"bochs-display,bus=port{number},romfile="]
+    return options
+
+
+def network(vmi: Object, ports: Mapping[int, int]) -> list[str]:
+    """The guest reaches nothing. `ports` has the loopback port that leads to each of its own."""
+    if not dig(vmi, "spec.domain.devices.autoattachPodInterface", True):
+        return []
     (interface,) = dig(vmi, "spec.domain.devices.interfaces")
     model = interface.get("model", "virtio")
     card = f"{_NETWORK_CARDS.get(model, model)},netdev=pod,romfile="
     if mac := interface.get("macAddress"):
         card += f",mac={mac}"
-    pod = f"user,id=pod,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{ssh_port}-:22"
+    pod = "user,id=pod,restrict=on,ipv6=off"
+    pod += "".join(f",hostfwd=tcp:127.0.0.1:{out}-:{inside}" for inside, out in ports.items())
     return ["-netdev", pod, "-device", card]
 
 
@@ -120,13 +132,18 @@ def drives(vmi: Object, files: Mapping[str, Path]) -> list[str]:
 
 def cloud_init_disk(vmi: Object, user_data: str, scratch: Path) -> Path:
     """The instance id is the firmware's UUID, so cloud-init knows a renamed guest again."""
-    files, image = scratch / "cloud-init", scratch / "noCloud.iso"
-    files.mkdir(exist_ok=True)
     hostname = dig(vmi, "spec.hostname") or name_of(vmi)
     meta_data = {"instance-id": firmware_uuid(vmi), "local-hostname": hostname}
-    (files / "meta-data").write_text(json.dumps(meta_data))
-    (files / "user-data").write_text(user_data)
-    _run("xorrisofs", "-output", image, "-volid", "cidata", "-joliet", "-rock", files)
+    files = {"meta-data": json.dumps(meta_data).encode(), "user-data": user_data.encode()}
+    return cd_of(scratch / "cloud-init", files, "cidata")
+
+
+def cd_of(folder: Path, files: Mapping[str, bytes], label: str = "unattendCD") -> Path:
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    image = folder.with_suffix(".iso")
+    _run("xorrisofs", "-output", image, "-volid", label, "-joliet", "-rock", folder)
     return image
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from lab.standin import guest_agent, qemu_devices
 from lab.standin.api import Object
@@ -15,18 +15,32 @@ from lab.standin.guest import Guest
 from lab.standin.objects import dig
 from lab.standin.processes import end, free_port, spawn
 
-_SSH_PORT = "ssh-port"
+DISKS = "disks"
+"""In a launcher's folder: a link to each volume's image."""
+_MONITOR = "monitor.sock"
+_GUEST_PORTS = (22, 3389)
 REPEAT_SHUTDOWN_SECONDS = 5
 
 
-def ssh_port(folder: Path) -> int | None:
-    """The loopback port that leads to port 22 of the guest in this launcher's folder."""
-    file = folder / _SSH_PORT
+def forwarded_port(folder: Path, port: int) -> int | None:
+    """The loopback port that leads to a port of the guest in this launcher's folder."""
+    file = folder / f"port-{port}"
     return int(file.read_text()) if file.exists() else None
 
 
+def monitor(folder: Path, command: str, **arguments: object) -> Any:
+    """Give QEMU a command, as libvirt would, and return its result. Raises OSError."""
+    with guest_agent.connect(folder, _MONITOR) as channel, channel.makefile("rb") as lines:
+        answers = (each for each in map(json.loads, lines) if {"return", "error"} & set(each))
+        for request in ("qmp_capabilities", {}), (command, arguments):
+            channel.sendall(json.dumps({"execute": request[0], "arguments": request[1]}).encode())
+            if "return" not in (answer := next(answers, {})):
+                raise OSError(f"{request[0]}: {answer}")
+    return answer["return"]
+
+
 class QemuGuest(Guest):
-    """It holds its cards on the host like any other guest, but does not see them."""
+    """It holds its cards on the host like any other guest, and sees an emulated one for each."""
 
     has_agent = False
     has_ended = False
@@ -39,6 +53,7 @@ class QemuGuest(Guest):
         claims: Mapping[str, Path],
         state: Path | None,
         user_data: str,
+        answer_files: Mapping[str, bytes],
         changed: Callable[[], None],
     ) -> None:
         """Start QEMU, or raise OSError.
@@ -46,17 +61,27 @@ class QemuGuest(Guest):
         `claims` has each claim's folder by name, and `state` is that of the state claim.
         `changed` is called when the agent comes or goes, and when the guest ends.
         """
-        folder, port = self.folder, free_port("127.0.0.1")
+        folder, ports = self.folder, {port: free_port("127.0.0.1") for port in _GUEST_PORTS}
         files = {}
         for volume in dig(vmi, "spec.volumes", []):
             if claim := qemu_devices.claim_of(volume):
                 files[volume["name"]] = claims[claim] / "disk.img"
             elif "cloudInitNoCloud" in volume:
                 files[volume["name"]] = qemu_devices.cloud_init_disk(vmi, user_data, folder)
+            elif "sysprep" in volume or "containerDisk" in volume:
+                # The drivers on a container disk are for the real Windows, so that CD is empty.
+                content = answer_files if "sysprep" in volume else {}
+                files[volume["name"]] = qemu_devices.cd_of(folder / volume["name"], content)
+        (folder / DISKS).mkdir(exist_ok=True)
+        for name, file in files.items():
+            (folder / DISKS / name).unlink(missing_ok=True)
+            (folder / DISKS / name).symlink_to(file)
         options = [
+            *("-qmp", f"unix:{_MONITOR},server=on,wait=off"),
+            *qemu_devices.displays(len(self.cards)),
             *qemu_devices.board(vmi),
             *qemu_devices.firmware(vmi, state or folder, folder),
-            *qemu_devices.network(vmi, port),
+            *qemu_devices.network(vmi, ports),
             *qemu_devices.drives(vmi, files),
         ]
         if tpm_folder := qemu_devices.tpm_folder(vmi, state or folder, folder):
@@ -78,8 +103,9 @@ class QemuGuest(Guest):
         self._tell_qemu("qmp_capabilities")
         if not any(b'"return"' in line for line in qemu.stdout):
             raise OSError(f"QEMU ended: {(folder / 'qemu.log').read_text().strip()}")
-        (folder / _SSH_PORT).write_text(str(port))
-        self._held.callback((folder / _SSH_PORT).unlink, missing_ok=True)
+        for inside, outside in ports.items():
+            (folder / f"port-{inside}").write_text(str(outside))
+            self._held.callback((folder / f"port-{inside}").unlink, missing_ok=True)
         threading.Thread(target=self._follow, args=(qemu.stdout, changed), daemon=True).start()
 
     def ask_to_shut_down(self) -> None:

@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import json
 import time
 import zoneinfo
 
@@ -184,6 +185,10 @@ class VirtualMachines:
             raise ApiError(409, f"{strategy} does not support manual start requests")
         if verb == "stop" and self.cluster.faults.stop_conflicts and next(self._conflicts):
             raise ApiError(409, "jsonpatch test operation does not apply")
+        options = json.loads(b"".join(request.body) or "{}")
+        if verb == "stop" and running and "gracePeriod" in options:
+            grace = {"spec": {"terminationGracePeriodSeconds": options["gracePeriod"]}}
+            api.patch("VirtualMachineInstance", name, namespace, grace)
         if verb != "restart" and strategy in ("Always", "Once", "Halted"):
             # The spec is rewritten, so applying the manifest again undoes this.
             wanted = {"runStrategy": "Always" if verb == "start" else "Halted", "running": None}

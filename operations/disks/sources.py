@@ -30,6 +30,7 @@ from pyinfra_kubevirt.settings.guests import ImageTarget
 class Source:
     image: DiskImage | None
     findings: tuple[Finding, ...]
+    can_seek: bool = True
 
 
 def local_file(target: ImageTarget) -> Path:
@@ -84,7 +85,7 @@ def examine(session: Session, target: ImageTarget) -> Source:
             f"there is no file at {target.image} on the host",
             "Copy it to the host, or correct the path. image_local_path is for the controller.",
         )
-    image = inspect(_reader(session, target.image), int(stamp.split()[0]))
+    image = inspect(reader(session, target.image), int(stamp.split()[0]))
     return Source(image, tuple(image_is_whole(target.image, image)))
 
 
@@ -134,9 +135,9 @@ def _examine_url(session: Session, target: ImageTarget, url: str) -> Source:
             Severity.UNCHECKED if is_curl_absent else Severity.ERROR,
         )
         return Source(None, (unreachable,))
-    image = inspect(_reader(session, url), download.size, can_seek=download.can_seek)
+    image = inspect(reader(session, url), download.size, can_seek=download.can_seek)
     findings = [*image_is_whole(target.image, image), *_only_head(target, image, download.can_seek)]
-    return Source(image, tuple(findings))
+    return Source(image, tuple(findings), download.can_seek)
 
 
 def _only_head(target: ImageTarget, image: DiskImage, can_seek: bool) -> Iterator[Finding]:
@@ -149,7 +150,7 @@ def _only_head(target: ImageTarget, image: DiskImage, can_seek: bool) -> Iterato
         )
 
 
-def _reader(session: Session, location: str) -> Read:
+def reader(session: Session, location: str) -> Read:
     def read(spans: Sequence[Span]) -> list[bytes]:
         if not any(length for _, length in spans):
             return [b""] * len(spans)

@@ -14,6 +14,7 @@ from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.guests.check_name_conflicts import foreign_machine, foreign_volume
 from pyinfra_kubevirt.guests.service import service
 from pyinfra_kubevirt.guests.vm import GUEST_LABEL, boot_secrets
+from pyinfra_kubevirt.guests.windows.install_state import Install, has_install_cd, install_of
 from pyinfra_kubevirt.host.eviction import kept_free
 from pyinfra_kubevirt.host.paths import LOCAL_PATH
 from pyinfra_kubevirt.kube.wait import status_with_pods, wait_gone, wait_until
@@ -74,11 +75,17 @@ class Holdings:
         complete = [each for name in names if volumes.is_complete(each := self.volumes[name])]
         return self.golden(target) or (complete[-1] if complete else None)
 
+    def install(self, guest: Guest) -> Install:
+        disk = self.disk(guest)
+        # A bare claim holds a disk that was handed over, and so is not a new one.
+        is_new = self.is_to_be_made(guest, disk) and not self.has_bare_claim(disk)
+        return install_of(guest, None if is_new else self.volumes.get(disk, {}))
+
     def volumes_for(self, guest: Guest) -> list[str]:
         """Return the names of all volumes that the guest's settings attach to it."""
         return [
             self.disk(guest),
-            *[volumes.cd_name(guest)] * guest.is_installed_from_cd,
+            *[volumes.cd_name(guest)] * has_install_cd(guest, self.install(guest)),
             *(volumes.further_name(guest.name, each.name) for each in guest.disks),
         ]
 

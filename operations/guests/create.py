@@ -3,10 +3,10 @@
 No step here restarts a guest, starts one that someone stopped, or replaces a disk.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pyinfra_kubevirt.findings import Finding, Refusal
-from pyinfra_kubevirt.gpu.providers import provider_of
+from pyinfra_kubevirt.gpu.providers import View, provider_of
 from pyinfra_kubevirt.guests.check_changes import (
     ignored_keys,
 )
@@ -16,6 +16,7 @@ from pyinfra_kubevirt.guests.check_first_boot import (
     efi_state_of,
 )
 from pyinfra_kubevirt.guests.check_vm import restart_required, runs_old_definition
+from pyinfra_kubevirt.guests.endpoint import may_await_install, screen_command
 from pyinfra_kubevirt.guests.host_hardware import hardware_request, lan_network
 from pyinfra_kubevirt.guests.service import service_ref
 from pyinfra_kubevirt.guests.vm import (
@@ -25,6 +26,7 @@ from pyinfra_kubevirt.guests.vm import (
     vm_ref,
 )
 from pyinfra_kubevirt.guests.vm_additions import with_additions
+from pyinfra_kubevirt.guests.windows.install_state import Install, while_installing
 from pyinfra_kubevirt.kube.diff import differences
 from pyinfra_kubevirt.kube.ownership import is_set_by_us
 from pyinfra_kubevirt.kube.wait import wait_ready
@@ -54,6 +56,7 @@ from pyinfra_kubevirt.operations.guests.system_disks import (
     refused_changes,
 )
 from pyinfra_kubevirt.operations.guests.undeclared import warn_of_undeclared
+from pyinfra_kubevirt.operations.guests.windows.media import answer_secrets
 from pyinfra_kubevirt.runtime import Session, Steps, check, step
 from pyinfra_kubevirt.settings.guests import Guest
 
@@ -77,24 +80,21 @@ def configured(session: Session) -> None:
 @step
 def machines(session: Session) -> Steps:
     """Define each guest's VirtualMachine. Only a new one starts, unless it is kept off."""
-    settings, held = session.settings, Holdings(session, guests_here(session))
+    yield from define(session, guests_here(session))
+    if not session.previewing:
+        # A guest's TPM state is made at its first start.
+        record.refresh(session)
+
+
+def define(session: Session, declared: Sequence[Guest]) -> Steps:
+    settings, held = session.settings, Holdings(session, declared)
     require_own_names(session, held)
     session.judge(refused_changes(held))
     guests, view = _as_they_have_booted(session, held), view_of(session)
-    wanted = [
-        virtual_machine(
-            settings,
-            guest,
-            held.disk(guest),
-            hardware_request(view, guest),
-            held.machines.get(guest.name),
-            held.volumes.get(held.disk(guest)),
-            lan_network(view, guest),
-        )
-        for guest in guests
-    ]
+    wanted = [_machine(view, held, guest) for guest in guests]
     wanted = [with_additions(vm, held.machines.get(Ref.of(vm).name), is_set_by_us) for vm in wanted]
     secrets = [secret for guest in guests for secret in boot_secrets(settings, guest)]
+    secrets += answer_secrets(session, held)
     for_cards = managed(provider_of(settings).objects(view, settings.vm_namespace))
     for_cards = claimable(session, for_cards)
     new = [guest for guest in guests if guest.name not in held.machines]
@@ -105,9 +105,21 @@ def machines(session: Session) -> Steps:
     for guest in new:
         if not guest.is_kept_off:
             power.wait_running(session.cluster_handle, vm_ref(settings, guest))
-    if not session.previewing:
-        # A guest's TPM state is made at its first start.
-        record.refresh(session)
+
+
+def _machine(view: View, held: Holdings, guest: Guest) -> Object:
+    disk, install = held.disk(guest), held.install(guest)
+    guest = while_installing(guest) if install is Install.OWED else guest
+    return virtual_machine(
+        view.settings,
+        guest,
+        disk,
+        hardware_request(view, guest),
+        held.machines.get(guest.name),
+        held.volumes.get(disk),
+        lan_network(view, guest),
+        install,
+    )
 
 
 @step
@@ -140,7 +152,13 @@ def running(session: Session) -> None:
         if is_true(vm, "RestartRequired") and runs_old_definition(client.get(ref) or vm, vmi):
             session.judge([restart_required(ref)])
         wait_ready(client, [service_ref(settings, guest)], timeout=settings.wait_timeout)
-        session.log(f"Guest {guest.name} runs: {endpoint(session, guest) or 'not exposed'}")
+        if may_await_install(vmi):
+            session.log(
+                f"Guest {guest.name} is on with its install CD, and no agent tells of a system. "
+                f"To install one by hand, open its screen: {screen_command(guest.name)}"
+            )
+        else:
+            session.log(f"Guest {guest.name} runs: {endpoint(session, guest) or 'not exposed'}")
 
 
 def _as_they_have_booted(session: Session, held: Holdings) -> list[Guest]:
@@ -172,6 +190,8 @@ def _pending_restarts(session: Session, held: Holdings, wanted: list[Object]) ->
         for guest, vm in zip(held.guests, wanted, strict=True)
         if is_true(held.machines.get(guest.name), "Ready") and not guest.is_kept_off
         if guest.name not in restarted
+        # The install restarts its guest itself.
+        if held.install(guest) in (Install.NONE, Install.DONE)
     ]
     for each in differences(session.cluster, running_now) if running_now else ():
         if dig(each.live, "spec", "template") != dig(each.merged, "spec", "template"):

@@ -2,7 +2,13 @@
 
 from collections.abc import Iterable
 
-from pyinfra_kubevirt.guests.endpoint import Endpoint, address_of_node, outside_endpoint
+from pyinfra_kubevirt.guests.endpoint import (
+    Endpoint,
+    address_of_node,
+    may_await_install,
+    outside_endpoint,
+    screen_command,
+)
 from pyinfra_kubevirt.guests.network import lan_address
 from pyinfra_kubevirt.guests.service import protocol, service_ref
 from pyinfra_kubevirt.guests.vm import instance_of, vm_ref
@@ -42,7 +48,12 @@ def summary_rows(session: Session, vms: Iterable[Object]) -> list[tuple[str, str
 def _ways_in(session: Session, guest: Guest) -> str:
     tunnel = f"pyinfra-kubevirt guest connect inventory.py {guest.name} --{protocol(guest)}"
     way = str(endpoint(session, guest) or tunnel)
-    if guest.lan and (vmi := session.cluster.get(instance_of(vm_ref(session.settings, guest)))):
+    if not (guest.lan or guest.is_installed_from_cd):
+        return way
+    vmi = session.cluster.get(instance_of(vm_ref(session.settings, guest)))
+    if may_await_install(vmi):
+        return f"{screen_command(guest.name)}; once it is installed, {way}"
+    if guest.lan and vmi:
         return f"{way}; LAN {lan_address(vmi) or 'address not reported yet'}"
     return way
 

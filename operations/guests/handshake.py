@@ -1,7 +1,7 @@
 """The opening exchange of RDP and of SSH. An open port proves nothing: a proxy can hold it."""
 
-import socket
 import struct
+from typing import Protocol
 
 _TLS, _CREDSSP, _CREDSSP_EARLY_AUTH = 1, 2, 8
 _SECURITY = {0: "standard RDP security", _TLS: "TLS", _CREDSSP: "NLA", _CREDSSP_EARLY_AUTH: "NLA"}
@@ -18,19 +18,26 @@ _FAILURES = {
 _TPKT = struct.Struct(">BxH")
 
 
+class Peer(Protocol):
+    def sendall(self, data: bytes, /) -> None: ...
+
+    def recv(self, size: int, /) -> bytes: ...
+
+
 class NoGreeting(OSError):
     pass
 
 
-def negotiate_rdp(peer: socket.socket) -> str:
+def negotiate_rdp(peer: Peer) -> str:
     """Negotiate as a current RDP client does (MS-RDPBCGR 2.2.1.1). Return the agreed security."""
     offer = struct.pack("<BxHI", _NEGOTIATION_REQUEST, 8, _TLS | _CREDSSP | _CREDSSP_EARLY_AUTH)
     request = struct.pack("BB5x", 6 + len(offer), _CONNECTION_REQUEST) + offer
     peer.sendall(_TPKT.pack(3, _TPKT.size + len(request)) + request)
-    version, length = _TPKT.unpack(header := _exactly(peer, _TPKT.size))
+    header = _at_least(peer, _TPKT.size)
+    version, length = _TPKT.unpack_from(header)
     if version != 3 or not 11 <= length <= 260:
-        raise NoGreeting(f"what answers is not RDP: it begins {header!r}")
-    return agreed_security(_exactly(peer, length - _TPKT.size))
+        raise NoGreeting(f"what answers is not RDP: it begins {header[: _TPKT.size]!r}")
+    return agreed_security(_at_least(peer, length, header)[_TPKT.size : length])
 
 
 def agreed_security(confirm: bytes) -> str:
@@ -46,14 +53,14 @@ def agreed_security(confirm: bytes) -> str:
     return _SECURITY[value]
 
 
-def greet_ssh(peer: socket.socket) -> str:
-    if (start := _exactly(peer, 7)) not in (b"SSH-2.0", b"SSH-1.9"):
+def greet_ssh(peer: Peer) -> str:
+    if (start := _at_least(peer, 7)[:7]) not in (b"SSH-2.0", b"SSH-1.9"):
         raise NoGreeting(f"what answers is not SSH: it begins {start!r}")
     return "SSH 2"
 
 
-def _exactly(peer: socket.socket, count: int) -> bytes:
-    received = b""
+def _at_least(peer: Peer, count: int, received: bytes = b"") -> bytes:
+    """A stream through the API server gives whole messages, however little is asked for."""
     while len(received) < count:
         if not (more := peer.recv(count - len(received))):
             raise NoGreeting("the connection was accepted and then closed without an answer")

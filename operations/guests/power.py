@@ -40,6 +40,7 @@ from pyinfra_kubevirt.operations.guests.shutdown_watch import (
     watching_shutdown,
 )
 from pyinfra_kubevirt.remote.connect import Cluster
+from pyinfra_kubevirt.remote.launcher import Launcher
 from pyinfra_kubevirt.remote.survey import survey_guests
 
 RESUME = "pyinfra-kubevirt/resume-as"
@@ -79,14 +80,23 @@ def promise_start(client: Client, vm: Object) -> None:
         client.patch(Ref.of(vm), {"metadata": {"annotations": {RESUME: strategy}}})
 
 
-def stop(cluster: Cluster, vm: Ref) -> Shutdown:
-    """Ask the guest to shut down, and wait until its launcher has let go of the card."""
+def has_no_system(cluster: Cluster, vm: Ref) -> bool:
+    """Whether a guest runs with a blank system disk, so that it would never answer a shutdown."""
+    launcher = Launcher.of(cluster.client, cluster.client.get(instance_of(vm)))
+    return launcher is not None and launcher.has_blank_disk()
+
+
+def stop(cluster: Cluster, vm: Ref, *, at_once: bool = False) -> Shutdown:
+    """Ask the guest to shut down, and wait until its launcher has let go of the card.
+
+    `at_once` cuts its power.
+    """
     client, started = cluster.client, time.monotonic()
     vmi = client.get(instance_of(vm))
     if vmi is None:
         return Shutdown(0)
     with watching_shutdown(client, vmi) as watch:
-        _request(client, vm, "stop")
+        _request(client, vm, "stop", {"gracePeriod": 0} if at_once else {})
         _wait_released(cluster, vmi)
         findings = watch.unless_clean()
     return Shutdown(time.monotonic() - started, findings)
@@ -100,10 +110,10 @@ def stop_for_good(cluster: Cluster, vm: Ref) -> Shutdown:
     return stop_and_hold(cluster, vm)
 
 
-def stop_and_hold(cluster: Cluster, vm: Ref) -> Shutdown:
+def stop_and_hold(cluster: Cluster, vm: Ref, *, at_once: bool = False) -> Shutdown:
     """Stop a guest, and cancel any start that KubeVirt has lined up for it."""
     client = cluster.client
-    shutdown = stop(cluster, vm)
+    shutdown = stop(cluster, vm, at_once=at_once)
 
     def probe() -> Status:
         live, vmi = existing(cluster, vm), client.get(instance_of(vm))
@@ -162,7 +172,7 @@ def request_start(cluster: Cluster, vm: Ref) -> None:
             timeout=cluster.timeout,
             wake_on=[vm],
         )
-        _request(client, vm, "start")
+        _request(client, vm, "start", {})
 
 
 def keep_promise(cluster: Cluster, vm: Ref) -> None:
@@ -227,11 +237,11 @@ def _naming_card_holders(client: Client, vmi: Object, status: Status) -> Status:
     return status
 
 
-def _request(client: Client, vm: Ref, action: str) -> None:
+def _request(client: Client, vm: Ref, action: str, options: Object) -> None:
     root = f"/apis/subresources.kubevirt.io/v1/namespaces/{vm.namespace}/virtualmachines"
     for tries_left in reversed(range(_REQUEST_TRIES)):
         try:
-            client.request("PUT", f"{root}/{vm.name}/{action}", {}, subject=f"{action} {vm}")
+            client.request("PUT", f"{root}/{vm.name}/{action}", options, subject=f"{action} {vm}")
             return
         except ApiError as error:
             is_lost = _LOST_A_RACE in error.message

@@ -7,8 +7,10 @@ from datetime import UTC, datetime
 
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.gpu.providers import provider_of
+from pyinfra_kubevirt.guests.check_card_drivers import drivers_work
 from pyinfra_kubevirt.guests.check_lan import bridges_lead_to_the_lan, lan_faults
 from pyinfra_kubevirt.guests.check_running import clock_agrees, holds_its_cards, no_agent
+from pyinfra_kubevirt.guests.endpoint import screen_command
 from pyinfra_kubevirt.guests.network import is_attached_to_lan, lan_address
 from pyinfra_kubevirt.guests.service import PORTS, protocol
 from pyinfra_kubevirt.guests.vm import instance_of, vm_ref
@@ -21,6 +23,7 @@ from pyinfra_kubevirt.operations.guests.endpoints import Endpoint, endpoint
 from pyinfra_kubevirt.operations.guests.handshake import greet_ssh, negotiate_rdp
 from pyinfra_kubevirt.operations.guests.placement import guests_meant_to_run
 from pyinfra_kubevirt.operations.guests.power import existing
+from pyinfra_kubevirt.remote.launcher import driver_report
 from pyinfra_kubevirt.remote.survey import survey_launcher
 from pyinfra_kubevirt.remote.tunnel import Tunnel
 from pyinfra_kubevirt.runtime import Session, check
@@ -54,10 +57,20 @@ def examine_guest(session: Session, guest: Guest) -> Iterator[Finding]:
     elif guest.is_windows:
         yield from _clock(session, guest, vmi)
     yield from _reachability(session, guest, vmi)
+    if guest.gpus:
+        yield from card_drivers(session, guest, vmi)
     if guest.lan:
         if host.is_seen:
             yield from bridges_lead_to_the_lan(host, session.settings.with_guests([guest]))
         yield from _on_the_lan(session, guest, vmi)
+
+
+def card_drivers(session: Session, guest: Guest, vmi: Object) -> Iterator[Finding]:
+    """Log what the guest itself says about its cards, and yield what is wrong with them."""
+    report = driver_report(session.cluster, session.cluster.get(Ref.of(vmi)) or vmi, guest)
+    if report.cards:
+        session.log(f"Guest {report}")
+    yield from drivers_work(report)
 
 
 def host_of(session: Session, vmi: Object) -> HostState:
@@ -164,8 +177,7 @@ def _reachability(session: Session, guest: Guest, vmi: Object) -> Iterator[Findi
     else:
         remedy = (
             "Check that the guest has booted, that its RDP or SSH server runs, and that its "
-            "firewall allows the port. To look at its screen: "
-            f"pyinfra-kubevirt guest connect inventory.py {guest.name} --vnc"
+            "firewall allows the port. To look at its screen: " + screen_command(guest.name)
         )
     problem = f"guest {guest.name} does not answer {target} from here: {said}"
     yield Finding("guest-unreachable", problem, remedy)

@@ -13,6 +13,12 @@ from pyinfra_kubevirt.guests.check_changes import outdated_definition
 from pyinfra_kubevirt.guests.check_first_boot import as_first_booted, efi_state_of
 from pyinfra_kubevirt.guests.check_name_conflicts import foreign_volume
 from pyinfra_kubevirt.guests.vm import boot_secrets, instance_of, vm_ref
+from pyinfra_kubevirt.guests.windows.install_state import (
+    Install,
+    is_installing,
+    noted_install,
+    owing_install,
+)
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.objects.cluster import SELECTED_NODE
 from pyinfra_kubevirt.objects.run_state import is_stopped
@@ -37,6 +43,7 @@ from pyinfra_kubevirt.operations.guests.placement import (
     guests_of_the_cluster,
 )
 from pyinfra_kubevirt.operations.guests.power import existing
+from pyinfra_kubevirt.operations.guests.windows import media
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 from pyinfra_kubevirt.settings.guests import Guest
 
@@ -57,13 +64,16 @@ class Rebuild:
     """An earlier attempt left a volume with the new disk's name, which cannot be used."""
     secrets: list[Object] = field(default_factory=list, repr=False)
     """The boot Secrets that differ from the settings. Only the new disk's first boot reads them."""
+    awaits_install: bool = False
+    """The guest stays off, since stage 07 must first give it the CDs of an unattended install."""
 
     def __str__(self) -> str:
         steps = [str(self.fresh_image)] if self.fresh_image else []
         if self.new:
             if self.has_stale_copy:
                 steps.append(f"DELETE {Ref.of(self.new)}, an unused copy from an earlier attempt")
-            steps.append(f"copy {self.new['spec']['source']['pvc']['name']} to {Ref.of(self.new)}")
+            origin = dig(self.new, "spec", "source", "pvc", "name", default="a blank disk")
+            steps.append(f"copy {origin} to {Ref.of(self.new)}")
             steps += [f"store the settings' text in {Ref.of(each)}" for each in self.secrets]
             steps.append("shut the guest down if it runs, and give it that disk")
         if self.old_volume:
@@ -78,7 +88,11 @@ class Rebuild:
                 "keep the new disk that an interrupted run attached to the guest; running stage 14 "
                 "again afterwards erases that disk"
             )
-        steps.append("start the guest again if it was running")
+        steps.append(
+            "leave the guest off until deploys/site.py installs Windows"
+            if self.awaits_install
+            else "start the guest again if it was running"
+        )
         verb = "rebuild" if self.new else "finish rebuilding"
         return "\n    ".join([f"{verb} the disk of guest {self.vm.name}:", *steps])
 
@@ -98,12 +112,13 @@ def plan_rebuild(
     """
     ref = vm_ref(session.settings, guest)
     vm = power.existing(session.cluster_handle, ref)
-    if guest.is_installed_from_cd:
+    awaits_install = guest.unattended is not None
+    if guest.is_installed_from_cd and not awaits_install:
         raise Refusal.of(
             "no-golden-disk",
             f"guest {guest.name} is installed from a CD, so there is no disk to rebuild it from",
-            "Give the guest a disk image, or install again from the CD. Either way, what is on "
-            "its disk is lost.",
+            "Give the guest unattended or a disk image, or install again from the CD by hand. "
+            "Each way, what is on its disk is lost.",
         )
     first, current = volumes.disk_name(guest), held.disk(guest)
     replaced = dig(vm, "metadata", "annotations", _REPLACED)
@@ -114,37 +129,48 @@ def plan_rebuild(
     _require_unshared(held, guest, old.name)
     if old.name != current:
         _require_detached(vm, old)
-        return Rebuild(ref, old, old_volume)
+        return Rebuild(ref, old, old_volume, awaits_install=awaits_install)
     # The interrupted run's new disk is replaced again only if the guest could not start from it.
     if earlier_disk not in (None, current) and not dig(vm, "status", "startFailure"):
-        return Rebuild(ref, held.ref(earlier_disk or ""), None)
+        return Rebuild(ref, held.ref(earlier_disk or ""), None, awaits_install=awaits_install)
     new = held.ref(volumes.successor(first, current))
     _require_unshared(held, guest, new.name)
     vmi = session.cluster.get(instance_of(ref))
     _require_spare(held, new, [*volumes_of(vm), *_in_use(vmi)])
     _, too_late = as_first_booted(guest, vm, None, efi_state_of(guest, held.claims.values()))
-    session.judge([*outdated_definition(guest, vm), *too_late])
+    session.judge([*(() if awaits_install else outdated_definition(guest, vm)), *too_late])
     secrets = _changed_secrets(session, guest)
-    golden, fresh = held.golden(guest), None
-    if golden is None or staleness(session, guest, golden):
-        (fresh,) = plan_imports(session, held, [guest], replacing_disks=True)
-        golden = fresh.volume
-    else:
-        session.judge(mismatches(guest, golden))
-        if new.name not in held.volumes:
-            session.judge(room(session, {"new disk": bytes_of([golden])}))
     # Pick the node now: the copy must be complete before the old disk is deleted, so it cannot wait
     # for its guest to be scheduled.
     claim = session.cluster.get(volumes.claim_of(old))
     node = (
         home_node(session) or volumes.note(claim, SELECTED_NODE) or dig(vmi, "status", "nodeName")
     )
-    copy = volumes.bound_at_once(volumes.clone(new, golden, node))
+    copy, fresh = _new_disk(session, held, guest, new, node)
     copy = merged(copy, {"metadata": {"annotations": identity_notes(vm, None)}})
+    copy = volumes.bound_at_once(owing_install(copy) if awaits_install else copy)
     wanted = volumes.in_class(copy, session.settings.volume_class)
     left = held.volumes.get(new.name)
     is_stale = left is not None and not _is_usable(left, wanted)
-    return Rebuild(ref, old, old_volume, fresh, wanted, is_stale, secrets)
+    return Rebuild(ref, old, old_volume, fresh, wanted, is_stale, secrets, awaits_install)
+
+
+def _new_disk(
+    session: Session, held: Holdings, guest: Guest, new: Ref, node: str | None
+) -> tuple[Object, Import | None]:
+    """Return the new disk's DataVolume, and the import that must come before it."""
+    if guest.is_installed_from_cd:
+        # The old disk must not go for an ISO that could not be installed from.
+        session.judge(media.install_faults(session, held, guest))
+        return volumes.blank_disk(guest, new, node), None
+    golden = held.golden(guest)
+    if golden is None or staleness(session, guest, golden):
+        (fresh,) = plan_imports(session, held, [guest], replacing_disks=True)
+        return volumes.clone(new, fresh.volume, node), fresh
+    session.judge(mismatches(guest, golden))
+    if new.name not in held.volumes:
+        session.judge(room(session, {"new disk": bytes_of([golden])}))
+    return volumes.clone(new, golden, node), None
 
 
 def run_rebuild(session: Session, plan: Rebuild) -> None:
@@ -160,11 +186,15 @@ def run_rebuild(session: Session, plan: Rebuild) -> None:
         for secret in plan.secrets:
             client.apply(secret)
         vm = power.existing(session.cluster_handle, plan.vm)
-        if not is_stopped(vm, client.get(instance_of(plan.vm))):
+        vmi, cluster = client.get(instance_of(plan.vm)), session.cluster_handle
+        if not (plan.awaits_install or is_stopped(vm, vmi)):
             hardware.require_usb_devices(session, vm)
             power.promise_start(client, vm)
         # A forced shutdown does not matter here, since the guest's disk is about to be deleted.
-        power.stop(session.cluster_handle, plan.vm)
+        is_deaf = plan.awaits_install and (
+            is_installing(vmi) or power.has_no_system(cluster, plan.vm)
+        )
+        power.stop(cluster, plan.vm, at_once=is_deaf)
         record_steps.add(session, [Ref.of(plan.new)])
         record_steps.refresh(session)
         _swap(session, plan, plan.new["metadata"]["name"])
@@ -178,7 +208,9 @@ def run_rebuild(session: Session, plan: Rebuild) -> None:
     # Clear this before the wait: if the new disk does not start, the next run must make another.
     client.patch(plan.vm, {"metadata": {"annotations": {_REPLACED: None}}})
     vm, vmi = power.existing(session.cluster_handle, plan.vm), client.get(instance_of(plan.vm))
-    if was_running or not (plan.new or is_stopped(vm, vmi)):
+    if plan.awaits_install:
+        session.log(f"Guest {plan.vm.name} has a new disk. Run deploys/site.py to install Windows")
+    elif was_running or not (plan.new or is_stopped(vm, vmi)):
         power.wait_running(session.cluster_handle, plan.vm)
     record_steps.refresh(session)
     record.finish(session, plan.vm)
@@ -204,11 +236,12 @@ def _require_spare(held: Holdings, new: Ref, attached: list[str]) -> None:
     """
     live = held.volumes.get(new.name)
     origin = dig(live, "spec", "source", "pvc", "name", default="")
+    is_unused = origin.startswith(volumes.GOLDEN_PREFIX) or noted_install(live) is Install.OWED
     if new.name in attached:
         problem = "the guest already has a disk of that name attached"
     elif taken := held.foreign(new.name):
         problem = f"{taken} exists and is not ours: this library did not create it"
-    elif (live or held.has_bare_claim(new.name)) and not origin.startswith(volumes.GOLDEN_PREFIX):
+    elif (live or held.has_bare_claim(new.name)) and not is_unused:
         problem = f"{new} exists and is not a copy of a golden volume"
     else:
         return
@@ -244,7 +277,8 @@ def _require_detached(vm: Object, old: Ref) -> None:
 
 
 def _is_usable(live: Object, wanted: Object) -> bool:
-    return volumes.is_complete(live) and live["spec"]["source"] == wanted["spec"]["source"]
+    is_same = live["spec"]["source"] == wanted["spec"]["source"]
+    return volumes.is_complete(live) and is_same and noted_install(live) is noted_install(wanted)
 
 
 def _swap(session: Session, plan: Rebuild, new: str) -> None:

@@ -16,6 +16,8 @@ from pyinfra_kubevirt.guests.check_first_boot import (
 from pyinfra_kubevirt.guests.check_further_disks import disks_are_unshared, dropped_disks
 from pyinfra_kubevirt.guests.copies.definition import new_identity
 from pyinfra_kubevirt.guests.copies.manifest import Identity
+from pyinfra_kubevirt.guests.windows.check_install import unread_keys
+from pyinfra_kubevirt.guests.windows.install_state import Install, owing_install
 from pyinfra_kubevirt.kube.ownership import is_set_by_us
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.operations.common.converge import CDI, KUBEVIRT, require
@@ -124,6 +126,7 @@ def _ignored_settings(session: Session, held: Holdings, guest: Guest) -> Iterato
     disk, cd = held.volumes.get(name), held.volumes.get(volumes.cd_name(guest))
     yield from _drift(guest, disk, golden, worker_name(session))
     yield from ignored_installer(guest, disk, cd, golden)
+    yield from unread_keys(guest, disk)
     yield from dropped_disks(guest, held.volumes, held.machines)
     yield from ignored_class(guest, held.claims.get(name), session.settings.volume_class)
 
@@ -140,6 +143,8 @@ def _new_volume(session: Session, held: Holdings, guest: Guest, name: str) -> Ob
         volume = next(each for each in wanted if each["metadata"]["name"] == name)
         if name == system.name and _has_lost_its_identity(held, guest):
             volume = merged(volume, {"metadata": {"annotations": new_identity().notes}})
+        if name == system.name and held.install(guest) is Install.OWED:
+            volume = owing_install(volume)
     return volumes.in_class(volume, session.settings.volume_class)
 
 

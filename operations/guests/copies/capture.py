@@ -72,13 +72,21 @@ class Capture:
         return f"{', '.join(parts)}, {how[self.method]}"
 
 
-def plan_capture(session: Session, storage: GuestStorage, *, may_link: bool = False) -> Capture:
+def plan_capture(
+    session: Session,
+    storage: GuestStorage,
+    *,
+    may_link: bool = False,
+    only_system_disk: bool = False,
+) -> Capture:
     """Choose how to copy a guest, and refuse now if that cannot work.
 
     With `may_link`, the caller uses the copy at once and checks that it did not change meanwhile.
     """
     vm, store = whole_machine(session, storage), Store.of(session, storage)
     disks, state = storage.disks(session.node_name), storage.state(session.node_name)
+    if only_system_disk:
+        disks = {name: each for name, each in disks.items() if each.name == storage.system_claim}
     files = image_files(session, storage, disks)
     require_unpaused(session, storage.ref, storage.vmi)
     if (guest := declared(session, storage.name)) and guest.uses_host_hardware:

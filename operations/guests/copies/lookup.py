@@ -3,7 +3,7 @@
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.guests.check_name_conflicts import foreign_machine
 from pyinfra_kubevirt.guests.copies.storage import ByName, GuestStorage
-from pyinfra_kubevirt.guests.copies.unfinished import require_finished
+from pyinfra_kubevirt.guests.copies.unfinished import require_finished, require_installed
 from pyinfra_kubevirt.kube.client import concurrently
 from pyinfra_kubevirt.objects import Object, Ref
 from pyinfra_kubevirt.objects.labels import CDI_API, KUBEVIRT_API, is_ours
@@ -43,6 +43,7 @@ def whole_machine(session: Session, storage: GuestStorage) -> Object:
         require_machine(session.cluster, storage.ref)
         return whole_machine(session, read_storage(session, storage.name))
     require_finished(storage.vm)
+    require_installed(storage.vm)
     return storage.vm
 
 

@@ -11,7 +11,13 @@ from pyinfra_kubevirt.guests.copies.destinations import Destinations, misfits
 from pyinfra_kubevirt.guests.copies.manifest import STATE, Manifest, nvram_path, time_shown
 from pyinfra_kubevirt.guests.copies.new_volumes import Place, new_volumes
 from pyinfra_kubevirt.guests.copies.storage import GuestStorage
-from pyinfra_kubevirt.guests.copies.unfinished import UNFINISHED, note, require_finished
+from pyinfra_kubevirt.guests.copies.unfinished import (
+    UNFINISHED,
+    note,
+    require_finished,
+    require_installed,
+)
+from pyinfra_kubevirt.guests.windows.install_state import INSTALL
 from pyinfra_kubevirt.kube.wait import wait_gone
 from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.operations.disks import record
@@ -67,6 +73,7 @@ def plan_put_back(
     session: Session, storage: GuestStorage, manifest: Manifest, source: str
 ) -> PutBack:
     require_finished(storage.vm, unless=("rollback", "restore"))
+    require_installed(storage.vm)
     attach.require_no_kept_disk(session, storage)
     destinations = Destinations.of(manifest, storage, session.node_name)
     session.judge(misfits(manifest, storage, destinations, source))
@@ -206,6 +213,8 @@ def _set_identity(session: Session, storage: GuestStorage, manifest: Manifest) -
             client.patch(storage.ref, {"spec": {"template": template}})
     if storage.system_claim in storage.data_volumes:
         notes = dict.fromkeys(_IDENTITY_NOTES) | manifest.identity_notes
+        # An install that was owed to the replaced disk is not owed to this one.
+        notes[INSTALL] = next(d for d in manifest.disks if d.is_system).notes.get(INSTALL)
         disk = volumes.volume_ref(storage.namespace, storage.system_claim)
         client.patch(disk, {"metadata": {"annotations": notes}})
 

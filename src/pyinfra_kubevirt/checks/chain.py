@@ -24,6 +24,7 @@ CLUSTER_LINKS = (
     "VM",
     "disk",
     "network",
+    "driver",
 )
 
 

@@ -18,6 +18,7 @@ from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.gpu.check_offered import node_name
 from pyinfra_kubevirt.gpu.providers import Drivers, Provider, View, provider_of
 from pyinfra_kubevirt.gpu.providers.availability import card_availability, permitted_offers, places
+from pyinfra_kubevirt.guests.check_card_drivers import DriverReport, drivers_work
 from pyinfra_kubevirt.guests.check_presence import declared_guests_exist
 from pyinfra_kubevirt.guests.check_vm import GUESTS
 from pyinfra_kubevirt.guests.network import lan_address
@@ -33,7 +34,11 @@ from pyinfra_kubevirt.settings import Settings
 
 
 def diagnose_host(
-    name: str, state: HostState, settings: Settings, cluster: ClusterState | Link
+    name: str,
+    state: HostState,
+    settings: Settings,
+    cluster: ClusterState | Link,
+    reports: Sequence[DriverReport] = (),
 ) -> Diagnosis:
     """Diagnose each link for a host.
 
@@ -46,7 +51,7 @@ def diagnose_host(
     if isinstance(cluster, Link):
         links |= unseen(CLUSTER_LINKS, "the cluster was not read") | {"cluster": cluster}
     else:
-        links |= _cluster_links(cluster, state, settings)
+        links |= _cluster_links(cluster, state, settings) | {"driver": _driver_link(reports)}
         guests = cluster.card_holders(node_name(state, settings))
     # Obstacles to our own install are only warnings: they do not break a chain that others built.
     obstacles = host.run(host.INSTALLABLE, state, settings)
@@ -175,11 +180,17 @@ def _cluster_links(cluster: ClusterState, state: HostState, settings: Settings) 
         link: Link((), *described[link]).adding(
             finding for check in checks[link] for finding in check(cluster, state, settings)
         )
-        for link in CLUSTER_LINKS
+        for link in described
     }
     # The doctor does not place guests, so each host is checked for every guest that it declares.
     missing = declared_guests_exist(cluster, settings, settings.declared_guests)
     return links | {"VM": links["VM"].adding(missing)}
+
+
+def _driver_link(reports: Sequence[DriverReport]) -> Link:
+    findings = (finding for report in reports for finding in drivers_work(report))
+    no_guest = "" if reports else "no running guest has a card"
+    return Link(tuple(findings), "; ".join(map(str, reports)), no_guest)
 
 
 def _persistence(state: HostState, cards: Sequence[Card], settings: Settings) -> Link:

@@ -54,6 +54,15 @@ def rename(run: Run, name: str, new: str) -> None:
 
 @action
 @click.argument("name")
+@click.option("--to", "path", metavar="PATH", help="The image's path on the host.")
+def template(run: Run, name: str, path: str | None) -> None:
+    """Generalize a copy of a Windows guest into an image."""
+    hosts = hosts_of_disks(run.state, checked_guest_name(name))
+    run.act(hosts, name, "has been copied into a template", operations.template, path=path)
+
+
+@action
+@click.argument("name")
 @confirm_option
 @click.option("--delete-disks", is_flag=True, help="Also delete its disks, TPM and snapshots.")
 def remove(run: Run, name: str, confirm: str | None, delete_disks: bool) -> None:
@@ -65,7 +74,7 @@ def remove(run: Run, name: str, confirm: str | None, delete_disks: bool) -> None
 
 @click.group(
     commands=[
-        *(start, stop, restart, connect, clone, rename, remove),
+        *(start, stop, restart, connect, clone, template, rename, remove),
         *guest_snapshots.COMMANDS,
         *guest_backups.COMMANDS,
         *guest_images.COMMANDS,

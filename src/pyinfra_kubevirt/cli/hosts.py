@@ -8,6 +8,7 @@ from pyinfra_kubevirt.cli.inventory import settings_of
 from pyinfra_kubevirt.host.role import Role
 
 # isort: split
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from gevent.pool import Pool
@@ -17,6 +18,7 @@ from pyinfra.api.state import State
 from pyinfra_kubevirt.checks.chain import Link
 from pyinfra_kubevirt.cli.backup_age import BackupAges, read_backup_ages
 from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.guests.check_card_drivers import DriverReport
 from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.kube.client import Client
 from pyinfra_kubevirt.objects.cluster import ClusterState
@@ -25,6 +27,7 @@ from pyinfra_kubevirt.remote.connect import (
     open_cluster,
     sees_host,
 )
+from pyinfra_kubevirt.remote.launcher import driver_reports
 from pyinfra_kubevirt.remote.readonly_shell import ReadOnlyShell
 from pyinfra_kubevirt.remote.survey import survey_objects, with_environments
 from pyinfra_kubevirt.runtime.roster import Roster, role_of
@@ -45,9 +48,10 @@ class SeenHost:
     cluster: ClusterState | Link
     """The link says why the cluster was not read."""
     backups: BackupAges = field(default_factory=BackupAges)
+    drivers: Sequence[DriverReport] = ()
 
 
-def read_hosts(run: State) -> list[SeenHost]:
+def read_hosts(run: State, *, asks_guests: bool = False) -> list[SeenHost]:
     """Read each host within the limit. A worker's cluster is read through its control plane."""
     settings = {host: settings_of(host) for host in run.inventory}
     chosen = [host for host in run.inventory if run.is_host_in_limit(host)]
@@ -59,7 +63,9 @@ def read_hosts(run: State) -> list[SeenHost]:
         seen = {
             each.host: each
             for group in (planes, workers)
-            for each in pool.map(lambda host: _read(host, settings[host], clusters), group)
+            for each in pool.map(
+                lambda host: _read(host, settings[host], clusters, asks_guests), group
+            )
         }
     finally:
         for host in (*planes, *workers):
@@ -67,7 +73,9 @@ def read_hosts(run: State) -> list[SeenHost]:
     return [seen[host] for host in chosen]
 
 
-def _read(host: Host, settings: Settings, clusters: dict[Host, _Cluster | Link]) -> SeenHost:
+def _read(
+    host: Host, settings: Settings, clusters: dict[Host, _Cluster | Link], asks_guests: bool
+) -> SeenHost:
     try:
         shell = ReadOnlyShell(host) if sees_host(host, settings) else None
         state = shell.snapshot() if shell else HostState(is_seen=False)
@@ -83,7 +91,8 @@ def _read(host: Host, settings: Settings, clusters: dict[Host, _Cluster | Link])
     node = settings.node_name or state.hostname.lower() or None
     seen = with_environments(*cluster, node)
     backups = read_backup_ages(shell, settings, seen, node) if shell and node else BackupAges()
-    return SeenHost(host, settings, state, seen, backups)
+    drivers = driver_reports(cluster[0], seen.vmis, settings, node) if asks_guests else []
+    return SeenHost(host, settings, state, seen, backups, drivers)
 
 
 def _read_cluster(

@@ -22,7 +22,7 @@ def diagnose_inventory(
     inventory: str, data: Sequence[str], gpus: Sequence[str], limit: Sequence[str] = ()
 ) -> list[Diagnosis]:
     chosen = [f"gpu_pci_addresses={','.join(gpus)}"] if gpus else []
-    hosts = read_hosts(load(inventory, [*data, *chosen], limit))
+    hosts = read_hosts(load(inventory, [*data, *chosen], limit), asks_guests=True)
     # A host that is named by its address comes with no guests to compare.
     first_of_cluster = {Roster.of(each.host): each for each in _control_planes_last(hosts)}
     compared = first_of_cluster.values() if Path(inventory).is_file() else ()
@@ -37,7 +37,7 @@ def _diagnose(seen: SeenHost, speaks_for_cluster: bool) -> Diagnosis:
     if isinstance(seen.state, Refusal):
         links = unseen((*HOST_LINKS, *CLUSTER_LINKS), "the host was not reached")
         return Diagnosis(seen.host.name, {"connection": Link(seen.state.findings), **links})
-    diagnosis = diagnose_host(seen.host.name, seen.state, seen.settings, seen.cluster)
+    diagnosis = diagnose_host(seen.host.name, seen.state, seen.settings, seen.cluster, seen.drivers)
     if seen.backups.findings:
         disks = diagnosis.links["disk"].adding(seen.backups.findings)
         diagnosis = replace(diagnosis, links={**diagnosis.links, "disk": disks})

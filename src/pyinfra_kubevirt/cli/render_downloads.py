@@ -67,7 +67,9 @@ def _named_in(value: Any) -> Iterator[str]:
 
 def _our_own(settings: Settings) -> Iterator[str]:
     yield proof_vm.image(settings)
-    if any(each.is_windows and each.is_installed_from_cd for each in settings.declared_guests):
+    if any(
+        g.unattended or (g.is_windows and g.is_installed_from_cd) for g in settings.declared_guests
+    ):
         yield vm.drivers_image(settings)
     if settings.uses_minio:
         yield settings.minio_image

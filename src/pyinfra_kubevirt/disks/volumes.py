@@ -30,7 +30,7 @@ POPULATED_FOR = "cdi.kubevirt.io/storage.populatedFor"
 """With this on its claim, CDI takes a volume as filled and never writes to it."""
 _BIND_AT_ONCE = "cdi.kubevirt.io/storage.bind.immediate.requested"
 _GROWABLE = {FOLLOWS_SIZE: "true"}
-_DEFAULT_DISK_SIZE = "64Gi"
+DEFAULT_DISK_SIZE = "64Gi"
 _DEFAULT_CD_SIZE = "10Gi"
 
 
@@ -85,6 +85,10 @@ def disk_name(guest: Guest) -> str:
 
 def cd_name(guest: Guest) -> str:
     return f"{guest.name}-installer"
+
+
+def driver_cd_name(guest: str) -> str:
+    return f"{guest}-installer-driver"
 
 
 def further_name(guest: str, disk: str) -> str:
@@ -168,11 +172,15 @@ def golden(
     return _volume(ref, source, size, node, annotations)
 
 
+def upload_target(ref: Ref, size: str, node: str | None) -> Object:
+    return _volume(ref, {"upload": {}}, size, node, {_BIND_AT_ONCE: "true"})
+
+
 def golden_size(target: ImageTarget, image_size: int | None = None) -> str:
     """Return the size to request for a golden volume. CDI adds the filesystem's overhead to it."""
     if target.is_installed_from_cd:
         return size_text(image_size) if image_size else _DEFAULT_CD_SIZE
-    return target.disk_size or (size_text(image_size) if image_size else _DEFAULT_DISK_SIZE)
+    return target.disk_size or (size_text(image_size) if image_size else DEFAULT_DISK_SIZE)
 
 
 def note(volume: Object | None, key: str) -> str:
@@ -184,6 +192,10 @@ def clone(ref: Ref, original: Object, node: str | None) -> Object:
     return _volume(ref, source, size_of(original), node, _GROWABLE)
 
 
+def blank_disk(guest: Guest, disk: Ref, node: str | None) -> Object:
+    return _volume(disk, {"blank": {}}, guest.disk_size or DEFAULT_DISK_SIZE, node, _GROWABLE)
+
+
 def guest_volumes(guest: Guest, disk: Ref, original: Object, node: str | None) -> list[Object]:
     """Return the DataVolumes of a guest's disk and of its install CD, if it has one.
 
@@ -192,7 +204,7 @@ def guest_volumes(guest: Guest, disk: Ref, original: Object, node: str | None) -
     if not guest.is_installed_from_cd:
         return [clone(disk, original, node)]
     return [
-        _volume(disk, {"blank": {}}, guest.disk_size or _DEFAULT_DISK_SIZE, node, _GROWABLE),
+        blank_disk(guest, disk, node),
         clone(volume_ref(disk.namespace or "", cd_name(guest)), original, node),
     ]
 
@@ -203,7 +215,7 @@ def further_volume(
     """Return a further disk's DataVolume: a copy of the golden volume `original`, or else blank."""
     if original is not None:
         return clone(ref, original, node)
-    return _volume(ref, {"blank": {}}, disk.size or _DEFAULT_DISK_SIZE, node, _GROWABLE)
+    return _volume(ref, {"blank": {}}, disk.size or DEFAULT_DISK_SIZE, node, _GROWABLE)
 
 
 def in_class(volume: Object, storage_class: str | None) -> Object:

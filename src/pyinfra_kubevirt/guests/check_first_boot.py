@@ -67,8 +67,9 @@ def edits_come_too_late(guest: Guest, wanted: Object, live: Object | None) -> It
     # Each key of such a Secret holds the same text.
     if live is not None and texts(wanted) == texts(live):
         return
-    if setting == "cloud_init" and guest.ssh_keys:
-        setting = "cloud_init or ssh_keys"
+    if setting == "cloud_init":
+        added = (key for key in ("ssh_keys", "gpu_driver") if getattr(guest, key))
+        setting = " or ".join([setting, *added])
     change = "is new" if live is None else "has changed"
     rebuild = (
         "install it again from its CD" if guest.is_installed_from_cd else "rebuild it with stage 14"

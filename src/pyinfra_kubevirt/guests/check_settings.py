@@ -6,11 +6,13 @@ from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.objects import quantity
 from pyinfra_kubevirt.settings.guest_values import MIB
 from pyinfra_kubevirt.settings.guests import Guest
+from pyinfra_kubevirt.settings.unattended import AUTO
 from pyinfra_kubevirt.settings.user_data import is_for_windows
 
 # What Windows Server Core needs. Every other edition needs more.
 _LEAST_WINDOWS_MEMORY = 512 * MIB
 _LEAST_DISK = 512 * MIB
+_DRIVER_DISK = "10Gi"
 
 
 def doubtful_settings(guests: Sequence[Guest]) -> Iterator[Finding]:
@@ -31,6 +33,14 @@ def doubtful_settings(guests: Sequence[Guest]) -> Iterator[Finding]:
             and quantity(guest.disk_size) < _LEAST_DISK
         ):
             yield _too_small(guest, f"a disk of {guest.disk_size} to install a system on")
+        if guest.gpu_driver == AUTO and quantity(guest.disk_size or 0) < quantity(_DRIVER_DISK):
+            yield Finding(
+                "guest-too-small",
+                f"guest {guest.name} has gpu_driver, and a cloud image's own disk is too small "
+                "for a driver",
+                f"Give it a disk_size of at least {_DRIVER_DISK}.",
+                Severity.WARNING,
+            )
 
 
 def _may_be_linux(guest: Guest) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pyinfra_kubevirt.objects import Object, dig
+from pyinfra_kubevirt.objects import Object, dig, is_true
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,17 @@ class Endpoint:
 
     def __str__(self) -> str:
         return f"{self.protocol} {self.address}:{self.port}"
+
+
+def screen_command(guest: str) -> str:
+    return f"pyinfra-kubevirt guest connect inventory.py {guest} --vnc"
+
+
+def may_await_install(machine: Object | None) -> bool:
+    """Whether a VM or an instance has its install CD, and no agent shows that a system runs."""
+    spec = dig(machine, "spec", "template", "spec") or dig(machine, "spec")
+    has_cd = any(each["name"] == "installer" for each in dig(spec, "volumes", default=[]))
+    return has_cd and not is_true(machine, "AgentConnected")
 
 
 def outside_endpoint(service: Object, port: Object, node_address: str | None) -> Endpoint | None:

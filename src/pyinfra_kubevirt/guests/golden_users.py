@@ -44,7 +44,7 @@ def golden_users(
 
 def _is_a_disk(name: str) -> bool:
     """Tell whether a volume is a guest's disk. A guest's name may begin with `golden-` too."""
-    is_cd = name.endswith("-installer")
+    is_cd = name.endswith(("-installer", "-installer-driver"))
     return bool(is_cd or volumes.guest_of_disk(name) or volumes.further_disk_of(name))
 
 

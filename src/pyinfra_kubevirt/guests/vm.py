@@ -9,8 +9,14 @@ from pyinfra_kubevirt.disks.guest_identity import (
     uuid_of,
 )
 from pyinfra_kubevirt.disks.vm_volumes import SYSTEM, further_entry
-from pyinfra_kubevirt.disks.volumes import cd_name, further_name
+from pyinfra_kubevirt.disks.volumes import cd_name, driver_cd_name, further_name
 from pyinfra_kubevirt.guests.network import network_data
+from pyinfra_kubevirt.guests.windows.install_state import (
+    ANSWERS,
+    DRIVER_CD,
+    Install,
+    has_install_cd,
+)
 from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.objects.labels import KUBEVIRT_API, MANAGED
 from pyinfra_kubevirt.objects.secrets import secret
@@ -71,6 +77,7 @@ def virtual_machine(
     live: Object | None = None,
     volume: Object | None = None,
     lan_network: str | None = None,
+    install: Install = Install.NONE,
 ) -> Object:
     """Return a guest's VirtualMachine.
 
@@ -78,6 +85,7 @@ def virtual_machine(
     runs. `cards` is the part of the instance's spec that asks for cards and other hardware.
     `volume` is the disk's DataVolume, which may hold the serial of an earlier VirtualMachine.
     `lan_network` names the NetworkAttachmentDefinition of a guest that has `lan`.
+    While an `install` is owed, `guest` and `cards` must be those of `while_installing`.
     """
     power = {"runStrategy": "Halted" if guest.is_kept_off else RUN_STRATEGY}
     if live is not None:
@@ -90,7 +98,7 @@ def virtual_machine(
     if serial := serial_of(*names, live, volume):
         firmware["serial"] = serial
     is_virtio = uses_virtio(guest)
-    drives = _drives(settings, guest, disk, "virtio" if is_virtio else "sata")
+    drives = _drives(settings, guest, disk, "virtio" if is_virtio else "sata", install)
     interface: Object = {
         "name": "default",
         "model": "virtio" if is_virtio else "e1000e",
@@ -147,18 +155,24 @@ def drivers_image(settings: Settings) -> str:
     return f"quay.io/kubevirt/virtio-container-disk:{settings.kubevirt_version}"
 
 
-def _drives(settings: Settings, guest: Guest, disk: str, bus: str) -> list[tuple[Object, Object]]:
+def _drives(
+    settings: Settings, guest: Guest, disk: str, bus: str, install: Install
+) -> list[tuple[Object, Object]]:
     cd = {"cdrom": {"bus": "sata"}}
     # A blank disk falls through to the CD, and an installed one does not start the setup again.
     drives: dict[str, tuple[Object, Object]] = {
         SYSTEM: ({"disk": {"bus": bus}, "bootOrder": 1}, {"dataVolume": {"name": disk}})
     }
-    if guest.is_installed_from_cd:
+    is_owed, has_cd = install is Install.OWED, has_install_cd(guest, install)
+    if has_cd:
         drives["installer"] = ({**cd, "bootOrder": 2}, {"dataVolume": {"name": cd_name(guest)}})
-        if guest.is_windows:
-            drives["virtio-drivers"] = (cd, {"containerDisk": {"image": drivers_image(settings)}})
-    if guest.sysprep:
-        drives["sysprep"] = (cd, {"sysprep": {"secret": {"name": f"{guest.name}-sysprep"}}})
+    if guest.is_windows and (has_cd or is_owed):
+        drives["virtio-drivers"] = (cd, {"containerDisk": {"image": drivers_image(settings)}})
+    if guest.sysprep or is_owed:
+        answers = {"sysprep": {"secret": {"name": f"{guest.name}-sysprep"}}}
+        drives[ANSWERS if is_owed else "sysprep"] = (cd, answers)
+    if guest.gpu_driver and is_owed:
+        drives[DRIVER_CD] = (cd, {"dataVolume": {"name": driver_cd_name(guest.name)}})
     if guest.user_data:
         source = {"cloudInitNoCloud": {"secretRef": {"name": f"{guest.name}-cloud-init"}}}
         drives["cloud-init"] = ({"disk": {"bus": bus}}, source)

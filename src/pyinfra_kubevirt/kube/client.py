@@ -207,6 +207,9 @@ class Client:
         log = self._retrying(lambda: self._send("GET", path, query=query).data, via_kubelet=True)
         return log.decode(errors="replace")
 
+    def download(self, path: str) -> bytes:
+        return self._retrying(lambda: self._send("GET", path).data, via_kubelet=True)
+
     def follow_log(self, pod: Ref, container: str, tail: int) -> Generator[bytes, None, None]:
         """Connect at once, and give a log's last lines and then each new one, until a break."""
         query = {"container": container, "tailLines": str(tail), "follow": "true"}

@@ -21,7 +21,7 @@ from pyinfra_kubevirt.settings.workstation import LanSettings
 __all__ = ["Settings"]
 
 _SECRET_KEY = re.compile(
-    "cloud_init|sysprep|ssh_keys|private_ca|backup_environment|password|secret|token"
+    "cloud_init|sysprep|unattended|ssh_keys|private_ca|backup_environment|password|secret|token"
 )
 # Other tools' names for a guest's keys, which are too unlike ours for a spelling match.
 _OTHER_WORDS = {

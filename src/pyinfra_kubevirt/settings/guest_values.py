@@ -102,7 +102,7 @@ def _memory(size: str) -> str:
     return size
 
 
-def _file_text(value: object) -> object:
+def file_text(value: object) -> object:
     """Return a file's text, decoding it if it is given as bytes.
 
     No code page is guessed, because a wrong guess would change a password.
@@ -268,14 +268,14 @@ SshKeys = Annotated[
     ),
 ]
 Sysprep = Annotated[
-    Annotated[SecretStr, BeforeValidator(_file_text), AfterValidator(_answer_file)] | None,
+    Annotated[SecretStr, BeforeValidator(file_text), AfterValidator(_answer_file)] | None,
     Field(
         description="The text of a Windows answer file, which the guest reads at its first boot. "
         "It is kept in a Secret."
     ),
 ]
 CloudInit = Annotated[
-    Annotated[SecretStr, BeforeValidator(_file_text), AfterValidator(_user_data)] | None,
+    Annotated[SecretStr, BeforeValidator(file_text), AfterValidator(_user_data)] | None,
     Field(
         description="cloud-init user data, which the guest reads at its first boot. It is kept in "
         "a Secret."

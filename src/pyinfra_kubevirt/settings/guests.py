@@ -11,11 +11,19 @@ from pydantic import Field, SecretStr, ValidationInfo, field_validator
 
 from pyinfra_kubevirt.settings import guest_values as values
 from pyinfra_kubevirt.settings import workstation
+from pyinfra_kubevirt.settings.added_user_data import with_additions
 from pyinfra_kubevirt.settings.cluster import AddonSettings, address_span
 from pyinfra_kubevirt.settings.further_disks import FurtherDisk, FurtherDisks
 from pyinfra_kubevirt.settings.guest_ports import Address, Ports
 from pyinfra_kubevirt.settings.image_keys import IMAGE_KEYS, HasImage
-from pyinfra_kubevirt.settings.ssh_keys import drops_default_user, with_ssh_keys
+from pyinfra_kubevirt.settings.ssh_keys import drops_default_user
+from pyinfra_kubevirt.settings.unattended import (
+    AUTO,
+    GpuDriver,
+    UnattendedKey,
+    check_gpu_driver,
+    check_unattended,
+)
 from pyinfra_kubevirt.settings.user_data import MOST_BYTES
 from pyinfra_kubevirt.settings.values import Count, DnsName, Image, Many, Name
 
@@ -26,7 +34,9 @@ _DEPENDENT = (
     "secure_boot",
     "timezone",
     "sysprep",
+    "unattended",
     "ssh_keys",
+    "gpu_driver",
     "hugepages",
 )
 
@@ -49,6 +59,12 @@ def _check_against_earlier(field: str, value: Any, earlier: Mapping[str, Any]) -
         raise ValueError("huge pages need the guest's memory to be a multiple of 2Mi")
     if field == "ssh_keys" and value:
         _check_keys_arrive(value, earlier.get("cloud_init"), is_linux=is_linux)
+    if field == "unattended" and value:
+        check_unattended(value, earlier)
+    if field == "gpu_driver" and value:
+        check_gpu_driver(value, earlier)
+    if field in ("ssh_keys", "gpu_driver") and value and is_linux:
+        _check_user_data_fits({**earlier, field: value})
 
 
 def _check_keys_arrive(keys: Sequence[str], given: SecretStr | None, *, is_linux: bool) -> None:
@@ -60,11 +76,20 @@ def _check_keys_arrive(keys: Sequence[str], given: SecretStr | None, *, is_linux
             "these keys are for the image's default user, and the users list in cloud_init leaves "
             "that user out; add `default` to the list, or give the keys to a user there"
         )
-    if len(with_ssh_keys(user_data, keys).encode()) > MOST_BYTES:
+
+
+def _check_user_data_fits(guest: Mapping[str, Any]) -> None:
+    if len(_user_data(guest).encode()) > MOST_BYTES:
         raise ValueError(
-            f"with these keys, cloud_init is encoded to more than the {MOST_BYTES:,} bytes that "
-            "fit in a Secret; put the keys in cloud_init itself"
+            f"with this, cloud_init is encoded to more than the {MOST_BYTES:,} bytes that "
+            "fit in a Secret; put it in cloud_init itself"
         )
+
+
+def _user_data(guest: Mapping[str, Any]) -> str:
+    given = guest["cloud_init"].get_secret_value() if guest.get("cloud_init") else ""
+    has_driver = guest.get("gpu_driver") == AUTO
+    return with_additions(given, guest.get("ssh_keys", ()), has_driver=has_driver)
 
 
 def _check_exposure(expose: str, ranges: tuple[str, ...], earlier: Mapping[str, Any]) -> None:
@@ -122,8 +147,10 @@ class Guest(HasImage):
     address: Address = None
     expose: values.Expose = "auto"
     sysprep: values.Sysprep = None
+    unattended: UnattendedKey = None
     cloud_init: values.CloudInit = None
     ssh_keys: values.SshKeys = ()
+    gpu_driver: GpuDriver = None
     state: values.State = None
     lan: workstation.Lan = None
     usb_devices: workstation.UsbDevices = ()
@@ -151,11 +178,8 @@ class Guest(HasImage):
 
     @property
     def user_data(self) -> SecretStr | None:
-        """What cloud-init is given: `cloud_init` together with `ssh_keys`."""
-        if not self.ssh_keys:
-            return self.cloud_init
-        given = self.cloud_init.get_secret_value() if self.cloud_init else ""
-        return SecretStr(with_ssh_keys(given, self.ssh_keys))
+        """What cloud-init is given: `cloud_init` together with `ssh_keys` and `gpu_driver`."""
+        return SecretStr(_user_data(dict(self))) or None
 
     @property
     def is_kept_off(self) -> bool:
@@ -216,7 +240,9 @@ class GuestSettings(AddonSettings):
     windows_vm_address: Address = None
     windows_vm_expose: values.Expose = Field(default=_default("expose"), validate_default=True)
     windows_vm_sysprep: values.Sysprep = None
+    windows_vm_unattended: UnattendedKey = None
     windows_vm_ssh_keys: values.SshKeys = ()
+    windows_vm_gpu_driver: GpuDriver = None
     windows_vm_state: values.State = None
     windows_vm_lan: workstation.Lan = None
     windows_vm_usb_devices: workstation.UsbDevices = ()
@@ -301,6 +327,10 @@ class GuestSettings(AddonSettings):
     @property
     def has_guests(self) -> bool:
         return bool(self.declared_guests)
+
+    @property
+    def installs_windows(self) -> bool:
+        return any(guest.unattended for guest in self.declared_guests)
 
     @property
     def uses_lan(self) -> bool:

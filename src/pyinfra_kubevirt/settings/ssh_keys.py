@@ -1,29 +1,23 @@
-"""Checks SSH public keys, and adds them to cloud-init's user data.
+"""Checks SSH public keys, and that cloud-init's user data lets them arrive.
 
 No message quotes a key, because it may be a private key that was given by mistake.
 """
 
-import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from email import message_from_string
-from email.message import Message
-from email.mime.multipart import MIMEMultipart
 from email.mime.text import MIMEText
 from pathlib import PurePath
 from typing import Any
 
-import yaml
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
-from pyinfra_kubevirt.settings.user_data import CLOUD_CONFIG, documents, is_mime
+from pyinfra_kubevirt.settings.user_data import documents, is_mime
 
 _MOST_BYTES = 100_000
 _CONFIG_HEADER = re.compile(rb"(## template:.*\s+)?#cloud-config", re.IGNORECASE)
-# By default, cloud-init lets a later part replace the user's own list of keys.
-_APPEND = "list(append)+dict(no_replace,recurse_list)+str()"
 
 
 def checked_ssh_keys(value: object) -> tuple[str, ...]:
@@ -52,28 +46,6 @@ def checked_ssh_keys(value: object) -> tuple[str, ...]:
                 "such as `ssh-ed25519 AAAA... me@desk`, with no options before it"
             ) from None
     return tuple(dict.fromkeys(keys))
-
-
-def with_ssh_keys(user_data: str, keys: Sequence[str]) -> str:
-    """Return user data that also gives these keys to the image's default user.
-
-    The user's own text is not edited. It becomes the first part of a MIME message.
-    """
-    listed = yaml.safe_dump({"ssh_authorized_keys": list(keys)}, width=_MOST_BYTES)
-    config = f"{CLOUD_CONFIG}\n{listed}"
-    if not user_data:
-        return config
-    ours = MIMEText(config, "cloud-config", "utf-8")
-    ours["Merge-Type"] = _APPEND
-    # cloud-init tells what a text/plain part is by its first line.
-    theirs: Message = (
-        message_from_string(user_data)
-        if is_mime(user_data)
-        else MIMEText(user_data, "plain", "utf-8")
-    )
-    # A random boundary would change the Secret at every run.
-    boundary = hashlib.sha256(user_data.encode()).hexdigest()
-    return MIMEMultipart(boundary=boundary, _subparts=[theirs, ours]).as_string()
 
 
 def drops_default_user(user_data: str) -> bool:

@@ -18,7 +18,7 @@ from pyinfra_kubevirt.objects.labels import OUR_ENTRIES
 from pyinfra_kubevirt.redaction import without_url_secrets
 from pyinfra_kubevirt.settings.guests import Guest
 
-_SECRET_KEYS = ("cloud_init", "sysprep")
+_SECRET_KEYS = ("cloud_init", "sysprep", "unattended")
 _SECRET_SOURCES = (("cloudInitNoCloud", "secretRef"), ("sysprep", "secret"))
 
 

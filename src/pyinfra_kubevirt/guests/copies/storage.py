@@ -94,7 +94,8 @@ class GuestStorage:
             return False
         further = volumes.further_disk_of(claim)
         guest = volumes.guest_of_disk(claim) or (further and further[0])
-        return guest == self.name or claim == f"{self.name}-installer"
+        cds = (f"{self.name}-installer", volumes.driver_cd_name(self.name))
+        return guest == self.name or claim in cds
 
     @property
     def state_claims(self) -> list[Object]:

@@ -1,0 +1,3 @@
+#!/bin/sh
+umount /c
+busybox poweroff -f

@@ -1,0 +1,1 @@
+"""Installs Windows on a guest, and makes templates of installed guests."""
