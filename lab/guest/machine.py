@@ -108,6 +108,9 @@ class Guest:
         checkpoint.parent.mkdir(exist_ok=True)
         shutil.copyfile(self.disk, checkpoint.with_suffix(".partial")).rename(checkpoint)
 
+    def has_checkpoint(self, name: str) -> bool:
+        return self._checkpoint(name).exists()
+
     def restore(self, name: str) -> None:
         """Replace the disk with a saved one; the next boot starts from there."""
         checkpoint = self._checkpoint(name)
