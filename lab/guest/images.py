@@ -26,15 +26,9 @@ def registry(folder: Path, binaries: Path, debian_files: Path) -> None:
     """Write blobs/<digest>, and manifests/<last part of the image's name>."""
     (folder / "blobs").mkdir(parents=True)
     (folder / "manifests").mkdir()
-    programs = {name: [binaries / name] for name in CONTROL_PLANE}
-    programs["kube-proxy"].append(debian_files / "usr/sbin/nft")
-    programs["etcd"] = [debian_files / "usr/bin/etcd"]
-    for name, paths in programs.items():
-        files = {f"usr/local/bin/{path.name}": path for path in paths}
-        files["lib64/ld-linux-x86-64.so.2"] = debian_files / LIBRARIES / "ld-linux-x86-64.so.2"
-        for library in _libraries(paths, debian_files / LIBRARIES):
-            files[f"{LIBRARIES}/{library}"] = debian_files / LIBRARIES / library
-        _image(folder, name, layer(files, {}), entrypoint=[])
+    control_plane(folder, binaries, debian_files)
+    etcd = [debian_files / "usr/bin" / name for name in ("etcd", "etcdctl", "etcdutl")]
+    _image_of_programs(folder, "etcd", etcd, debian_files)
 
     busybox = debian_files / "usr/bin/busybox"
     applets = {f"bin/{name}": "busybox" for name in run(busybox, "--list").split()}
@@ -42,6 +36,21 @@ def registry(folder: Path, binaries: Path, debian_files: Path) -> None:
     shell = layer({"bin/busybox": busybox}, applets)
     _image(folder, "pause", shell, entrypoint=["/bin/sleep", "2147483647"])
     _image(folder, "stand-in", shell, entrypoint=IDLE)
+
+
+def control_plane(folder: Path, binaries: Path, debian_files: Path, tag: str = "") -> None:
+    """Write the images of Kubernetes' own programs. With a `tag`, they answer only to that one."""
+    for name in CONTROL_PLANE:
+        paths = [binaries / name, *[debian_files / "usr/sbin/nft"] * (name == "kube-proxy")]
+        _image_of_programs(folder, f"{name}:{tag}" if tag else name, paths, debian_files)
+
+
+def _image_of_programs(folder: Path, name: str, paths: list[Path], debian_files: Path) -> None:
+    files = {f"usr/local/bin/{path.name}": path for path in paths}
+    files["lib64/ld-linux-x86-64.so.2"] = debian_files / LIBRARIES / "ld-linux-x86-64.so.2"
+    for library in _libraries(paths, debian_files / LIBRARIES):
+        files[f"{LIBRARIES}/{library}"] = debian_files / LIBRARIES / library
+    _image(folder, name, layer(files, {}), entrypoint=[])
 
 
 def _libraries(programs: list[Path], folder: Path) -> list[str]:

@@ -46,7 +46,9 @@ def debian_repository(folder: Path, packages: Path) -> None:
     _index(folder)
 
 
-def kubernetes_repository(folder: Path, binaries: Path, cni: Path, keys: Path) -> None:
+def kubernetes_repository(
+    folder: Path, binaries: Path, cni: Path, keys: Path, version: str = KUBERNETES_VERSION
+) -> None:
     """A flat repository with Release.key beside it, laid out like the Kubernetes project's."""
     folder.mkdir()
     units = "usr/lib/systemd/system"
@@ -58,7 +60,7 @@ def kubernetes_repository(folder: Path, binaries: Path, cni: Path, keys: Path) -
     for name, files in extras.items():
         depends = "iptables, kubernetes-cni, mount, util-linux" if name == "kubelet" else "libc6"
         files[f"usr/bin/{name}"] = binaries / name
-        _package(folder, name, KUBERNETES_VERSION, depends, files)
+        _package(folder, name, version, depends, files)
     plugins: dict[str, str | Path] = {f"opt/cni/bin/{name}": cni / name for name in CNI_PLUGINS}
     _package(folder, "kubernetes-cni", CNI_VERSION, "libc6", plugins)
     _index(folder)

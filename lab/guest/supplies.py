@@ -7,8 +7,11 @@ from pathlib import Path
 from lab import programs
 from lab.guest import images, packages
 from lab.guest.cache import Ingredient, cached
-from lab.guest.debian import debian
+from lab.guest.debian import SUITE, debian
 from lab.guest.tools import run
+from lab.real.archive_packages import downloaded
+
+OLDER_FOLDER = "older-kubernetes"
 
 
 def signing_key() -> Path:
@@ -32,6 +35,19 @@ def supplies_disk(
     return cached(name, recipe, lambda folder: _build(folder, system, keys, add)) / "supplies.raw"
 
 
+def supplies_with_older_kubernetes() -> Path:
+    """The usual disk, plus the minor before. Like upstream, each minor has its own repository."""
+    version = programs.OLDER_KUBERNETES_VERSION
+
+    def add(tree: Path) -> None:
+        binaries, unpacked = programs.ensure_older_kubernetes(), tree.with_name("debian")
+        cni = unpacked / "usr/lib/cni"
+        packages.kubernetes_repository(tree / OLDER_FOLDER, binaries, cni, signing_key(), version)
+        images.control_plane(tree / "registry", binaries, unpacked, f"v{version}")
+
+    return supplies_disk("upgrade-supplies", add, [version])
+
+
 def _build(folder: Path, system: Path, keys: Path, add: Callable[[Path], None]) -> None:
     work = folder / "work"
     tree, unpacked = work / "tree", work / "debian"
@@ -40,7 +56,7 @@ def _build(folder: Path, system: Path, keys: Path, add: Callable[[Path], None]) 
 
     binaries = programs.ensure()
     run("tar", "-xf", system / "root.tar", "-C", unpacked, f"./{images.LIBRARIES}")
-    for package in system.glob("*/*.deb"):
+    for package in [*system.glob("*/*.deb"), *downloaded(SUITE, "etcd-client").glob("*.deb")]:
         run("dpkg-deb", "--extract", package, unpacked)
 
     packages.debian_repository(tree / "debian", system / "installable")
