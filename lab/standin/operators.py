@@ -7,6 +7,7 @@ from lab.standin.admission import vm_mutator
 from lab.standin.api import Object
 from lab.standin.cluster import Cluster
 from lab.standin.objects import (
+    IDLE,
     ONLY_ON_CONTROL_PLANE,
     api_service,
     condition,
@@ -102,7 +103,8 @@ class VirtOperator(Operator):
     def parts(self, version: str) -> list[Object]:
         def part(name: str, cpu: str, memory: str, replicas: int | None = None) -> Object:
             needs = requesting(cpu=cpu, memory=memory)
-            main = container(name, f"quay.io/kubevirt/{name}:{version}", resources=needs)
+            script = f"printf {name} >/proc/self/comm; {IDLE}"
+            main = container(name, f"quay.io/kubevirt/{name}:{version}", script, resources=needs)
             anywhere: Object = {"tolerations": [{"operator": "Exists"}]}
             kind, pod = (
                 ("Deployment", ONLY_ON_CONTROL_PLANE) if replicas else ("DaemonSet", anywhere)

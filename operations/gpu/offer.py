@@ -98,6 +98,10 @@ def permitted(session: Session) -> Steps:
 
 @step
 def advertised(session: Session) -> Steps:
+    yield from await_offers(session)
+
+
+def await_offers(session: Session) -> Steps:
     if any(map(session.is_planned, ("not-permitted", "node-missing", *_HOST_CHANGES))):
         session.plan("not-advertised")
         return

@@ -41,6 +41,10 @@ _HAND_BACK_SECONDS = 30
 
 @step
 def no_leftovers(session: Session) -> Steps:
+    yield from remove_leftovers(session)
+
+
+def remove_leftovers(session: Session) -> Steps:
     """Remove any proof guest that a killed run left behind, since it still holds a card."""
     if leftovers := guest.instances(session):
         session.plan("proof-leftover")
@@ -65,6 +69,10 @@ def proof_namespace(session: Session) -> Steps:
 
 @step
 def proven(session: Session) -> Steps:
+    yield from prove_cards(session)
+
+
+def prove_cards(session: Session) -> Steps:
     if session.is_planned("not-advertised") or session.is_planned("proof-leftover"):
         if card_offers(view_of(session)):
             session.plan(*_FIXES)

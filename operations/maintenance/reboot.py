@@ -39,13 +39,15 @@ _BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 
 def warnings(session: Session) -> list[Finding]:
     """Return warnings that say, before any change, why the run will stop short of the reboot."""
-    hindrances = _hindrances(session, guests_on_host(session)) if reasons_to_reboot(session) else []
+    hindrances = (
+        hindrances_to_reboot(session, guests_on_host(session)) if reasons_to_reboot(session) else []
+    )
     return [replace(each, severity=Severity.WARNING) for each in hindrances]
 
 
 def is_coming(session: Session) -> bool:
     """Whether `reboot_if_needed` will reboot the host, once its guests are off."""
-    return bool(reasons_to_reboot(session)) and not _hindrances(session, [])
+    return bool(reasons_to_reboot(session)) and not hindrances_to_reboot(session, [])
 
 
 @step
@@ -59,7 +61,7 @@ def reboot_if_needed(session: Session) -> Steps:
     if is_prepared and files.read_record(session).prepared_in_boot not in (None, boot_id):
         raise _did_not_help(session, because)
     guests = guests_on_host(session)
-    hindrances = _hindrances(session, guests)
+    hindrances = hindrances_to_reboot(session, guests)
     if not session.previewing:
         if not is_prepared:
             raise unprepared()
@@ -97,7 +99,7 @@ class _SshHost:
         return guests_on_host(self._session)
 
     def hindrances(self, guests: list[str]) -> list[Finding]:
-        return _hindrances(self._session, guests)
+        return hindrances_to_reboot(self._session, guests)
 
     def is_prepared(self) -> bool:
         return boot_steps.is_prepared(self._session)
@@ -106,7 +108,7 @@ class _SshHost:
         shut_down_for_reboot(self._session)
 
     def reboot(self) -> bool:
-        return _reboot(self._session, self._boot_id)
+        return reboot_and_wait(self._session, self._boot_id)
 
     def wait_for_apt(self) -> None:
         apt_runs.wait_until_over(self._session)
@@ -115,7 +117,7 @@ class _SshHost:
         wait_until_back(self._session, guests)
 
 
-def _hindrances(session: Session, guests: list[str]) -> list[Finding]:
+def hindrances_to_reboot(session: Session, guests: list[str]) -> list[Finding]:
     waived = session.settings.waived_findings
     return [
         *_forbidden(session, guests),
@@ -184,7 +186,7 @@ def guests_on_host(session: Session) -> list[str]:
         return []
 
 
-def _reboot(session: Session, boot_id: str) -> bool:
+def reboot_and_wait(session: Session, boot_id: str) -> bool:
     """Reboot and wait for the host. Return False, with nothing done, if apt or dpkg is at work."""
     shell = session.shell
     # Workers that reach the cluster through this host wait for it here.

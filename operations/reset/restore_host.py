@@ -18,7 +18,7 @@ from pyinfra_kubevirt.operations.common import files
 from pyinfra_kubevirt.operations.host import boot as boot_steps
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 
-_OF_THE_BOOT = (paths.UDEV_RULE, paths.INITRAMFS_HOOK, paths.GRUB_DROP_IN, paths.GRUB_CONFIG)
+_OF_THE_BOOT = (*paths.BINDING, paths.GRUB_DROP_IN, paths.GRUB_CONFIG)
 
 
 @step
@@ -147,7 +147,7 @@ def record_closed(session: Session) -> Steps:
     if going or (is_untried and fallbacks):
         session.log(f"After a reboot, this run removes {', '.join([*fallbacks, paths.RECORD])} too")
         return
-    for path in [*fallbacks, *(() if bound else (paths.UDEV_RULE, paths.INITRAMFS_HOOK))]:
+    for path in [*fallbacks, *(() if bound else paths.BINDING)]:
         record.files.pop(path, None)
     has_more = any(map(record.wrote, record.files)) and not session.has_pending_changes
     if doomed := [*fallbacks, *(() if has_more or bound else (paths.RECORD,))]:

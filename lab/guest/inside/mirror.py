@@ -46,8 +46,9 @@ class Handler(BaseHTTPRequestHandler):
 def _registry_file(image: re.Match[str]) -> Path:
     if image["reference"].startswith("sha256:"):
         return ROOT / "registry/blobs" / image["reference"]
-    own = ROOT / "registry/manifests" / image["name"]
-    return own if own.exists() else own.with_name("stand-in")
+    names = (f"{image['name']}:{image['reference']}", image["name"], "stand-in")
+    found = [ROOT / "registry/manifests" / name for name in names]
+    return next(filter(Path.exists, found), found[-1])
 
 
 if __name__ == "__main__":

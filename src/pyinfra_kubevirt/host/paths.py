@@ -14,6 +14,9 @@ UDEV_RULE = "/etc/udev/rules.d/10-pyinfra-kubevirt-vfio.rules"
 # Read in order of name, so this comes after NVIDIA's 71-nvidia.rules.
 NVIDIA_GUARD = "/etc/udev/rules.d/99-pyinfra-kubevirt-nvidia.rules"
 INITRAMFS_HOOK = "/etc/initramfs-tools/hooks/pyinfra-kubevirt"
+# dracut has no folder for modules under /etc.
+DRACUT_MODULE = "/usr/lib/dracut/modules.d/90pyinfra-kubevirt/module-setup.sh"
+BINDING = (UDEV_RULE, INITRAMFS_HOOK, DRACUT_MODULE)
 # Inside the initramfs: holds one empty file, named by the digest of the rule and the hook.
 INITRAMFS_WITNESS = "conf/pyinfra-kubevirt"
 # Read in order of name, so this comes after a cloud image's 50-cloudimg-settings.cfg.
@@ -62,6 +65,7 @@ MANAGED = (
     UDEV_RULE,
     NVIDIA_GUARD,
     INITRAMFS_HOOK,
+    DRACUT_MODULE,
     GRUB_DROP_IN,
     FSTAB,
     SWAP_DROP_IN,
