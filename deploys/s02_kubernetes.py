@@ -2,12 +2,13 @@
 
 from pyinfra.context import ctx_host
 
+from pyinfra_kubevirt.deploys._certificates import keep_certificates_valid
 from pyinfra_kubevirt.deploys._platforms import replaceable
 from pyinfra_kubevirt.host.role import Role
 from pyinfra_kubevirt.operations import kubeadm
 from pyinfra_kubevirt.operations.cluster import containerd, control_plane, node, packages
 from pyinfra_kubevirt.operations.site import preconditions
-from pyinfra_kubevirt.runtime import run_as_file, stage
+from pyinfra_kubevirt.runtime import Session, run_as_file, stage
 from pyinfra_kubevirt.runtime.roster import role_of
 from pyinfra_kubevirt.settings import Settings
 
@@ -16,6 +17,14 @@ from pyinfra_kubevirt.settings import Settings
 @replaceable
 def kubernetes(settings: Settings) -> None:
     """Stage 02: a cluster whose nodes can run pods."""
+    if not Session.of(ctx_host.get()).in_site:
+        keep_certificates_valid(settings)
+    before_init(settings)
+    kubeadm.init(name="The cluster is initialised")
+    after_init(settings)
+
+
+def before_init(settings: Settings) -> None:
     preconditions.for_kubernetes(name="Nothing rules out this cluster")
     node.swap_off(name="Swap is off")
     node.kernel_settings(name="Modules and sysctls are set")
@@ -24,7 +33,9 @@ def kubernetes(settings: Settings) -> None:
     containerd.configured(name="containerd is set up for Kubernetes")
     packages.repository(name="apt trusts the Kubernetes repository")
     packages.kubernetes(name=f"Kubernetes {settings.kubernetes_version} is installed and held")
-    kubeadm.init(name="The cluster is initialised")
+
+
+def after_init(settings: Settings) -> None:
     control_plane.kubeconfig(name="The login user has a kubeconfig")
     control_plane.schedulable(name="The node is schedulable")
     control_plane.pod_network(name="Calico runs")

@@ -12,14 +12,15 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from pyinfra.api.facts import FactBase
 
 from pyinfra_kubevirt.cluster import kubeadm, node, packages
+from pyinfra_kubevirt.cluster.certificates import KUBELET_CERTIFICATE as _ROTATED
 from pyinfra_kubevirt.cluster.kubeadm import ClusterFiles
 from pyinfra_kubevirt.cluster.node import Containerd, NodeState, Package, Service
+from pyinfra_kubevirt.facts import _certificates as certificate_times
 from pyinfra_kubevirt.facts._script import sections
 from pyinfra_kubevirt.host import paths
 
 SOCKET = "/run/containerd/containerd.sock"
 KUBECONFIGS = (".kube/config", ".kube/pyinfra-kubevirt.conf")
-_ROTATED = "/var/lib/kubelet/pki/kubelet-client-current.pem"
 _FLAGS = "cluster-cidr|service-cluster-ip-range|name|advertise-address"
 
 _SCRIPT = f"""
@@ -62,6 +63,7 @@ home=$(getent passwd "$user" | cut -d: -f6)
 echo '# home'; printf '%s\\n' "$home"
 echo '# digests'
 sha256sum {kubeadm.ADMIN_CONF} {" ".join(f'"$home"/{k}' for k in KUBECONFIGS)}
+{certificate_times.SCRIPT}
 echo '# key'
 """
 
@@ -124,9 +126,22 @@ class NodeSetup(FactBase[NodeState]):
                     name for name in seen["networks"] if name.endswith((".conf", ".conflist"))
                 ),
             ),
+            certificates=certificate_times.parse(seen),
             home=next(iter(seen["home"]), None),
             digests={line[66:]: line[:64] for line in seen["digests"]},
         )
+
+
+class Resolved(FactBase[tuple[str, ...]]):
+    """The IPv4 addresses that a name has on the host."""
+
+    default = tuple
+
+    def command(self, dns_name: str) -> str:
+        return f"getent ahostsv4 {quote(dns_name)} || true"
+
+    def process(self, output: Iterable[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(line.split()[0] for line in output if line.strip()))
 
 
 def _packages(lines: list[str]) -> dict[str, Package]:

@@ -9,7 +9,7 @@ from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.kube.wait import wait_ready
 from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.objects.labels import CONTROL_PLANE
-from pyinfra_kubevirt.operations.cluster import apt_key, join
+from pyinfra_kubevirt.operations.cluster import apt_key, endpoint, join
 from pyinfra_kubevirt.operations.cluster.containerd import missing_consent
 from pyinfra_kubevirt.operations.cluster.node import node_state
 from pyinfra_kubevirt.operations.cluster.packages import conflicting_sources
@@ -34,6 +34,8 @@ def obstacles(session: Session) -> list[Finding]:
     own = kubeadm.conflicts(node_state(session).cluster, wanted)
     return [
         *(join.obstacles(session) if session.is_worker else own),
+        *kubeadm.endpoint_conflicts(node_state(session).cluster, session.settings),
+        *endpoint.obstacles(session),
         *missing_consent(session),
         *conflicting_sources(session),
         *apt_key.obstacles(session),

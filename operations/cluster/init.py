@@ -44,6 +44,7 @@ def init(session: Session) -> Steps:
     state = node_state(session)
     documents = kubeadm.documents(session.settings, session.node_name)
     session.judge(kubeadm.conflicts(state.cluster, documents))
+    session.judge(kubeadm.endpoint_conflicts(state.cluster, session.settings))
     if not (state.has_kubeadm or session.is_planned("kubeadm-absent")):
         raise Refusal.of(
             "kubeadm-absent", "kubeadm is not installed", "Run deploys/s02_kubernetes.py."

@@ -96,6 +96,7 @@ def documents(
     }
     if settings.node_address:
         init["localAPIEndpoint"] = {"advertiseAddress": str(settings.node_address)}
+    endpoint = settings.control_plane_endpoint
     ours: dict[str, Object] = {
         "InitConfiguration": init,
         "ClusterConfiguration": {
@@ -106,6 +107,7 @@ def documents(
                 "podSubnet": str(settings.pod_cidr),
                 "serviceSubnet": str(settings.service_cidr),
             },
+            **({"controlPlaneEndpoint": endpoint} if endpoint else {}),
         },
         "KubeletConfiguration": {
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -183,6 +185,18 @@ def conflicts(cluster: ClusterFiles, wanted: Mapping[str, Object]) -> Iterator[F
             "cluster-different",
             f"the cluster on this host has another pod network: {', '.join(cluster.networks)}",
             f"Leave out stage 02, which would add Calico, and run the later stages. {START_OVER}",
+        )
+
+
+def endpoint_conflicts(cluster: ClusterFiles, settings: Settings) -> Iterator[Finding]:
+    wanted, found = settings.control_plane_endpoint, (cluster.endpoint or "").rpartition(":")[0]
+    if wanted and found and found != wanted:
+        yield Finding(
+            "endpoint-differs",
+            f"the cluster was made with the endpoint {found}, and control_plane_endpoint asks for "
+            f"{wanted}; kubeadm cannot change it afterwards",
+            f"Leave control_plane_endpoint as it was when the cluster was made. {START_OVER}",
+            is_waivable=False,
         )
 
 

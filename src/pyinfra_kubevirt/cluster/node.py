@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from pyinfra_kubevirt.cluster.certificates import Certificates
 from pyinfra_kubevirt.cluster.kubeadm import ClusterFiles
 
 MODULES = ("overlay", "br_netfilter")
@@ -59,6 +60,7 @@ class NodeState:
     """Whether the private CA's file is on the host, but the host does not trust it yet."""
     has_kubeadm: bool = False
     cluster: ClusterFiles = field(default_factory=ClusterFiles)
+    certificates: Certificates = field(default_factory=Certificates)
     home: str | None = None
     digests: Mapping[str, str] = field(default_factory=dict)
     """The sha256 of admin.conf and of the login user's kubeconfigs, by path."""

@@ -10,18 +10,27 @@ from pyinfra_kubevirt.settings import Settings
 _NOTICE = timedelta(days=30)
 _DEFAULT_INOTIFY_INSTANCES = 128
 _RUN_KUBERNETES = "pyinfra inventory.py deploys/s02_kubernetes.py"
+REPLACE_AUTHORITY = (
+    "kubeadm does not renew a certificate authority. Replace it as in "
+    "https://kubernetes.io/docs/tasks/tls/manual-rotation-of-ca-certificates/"
+)
 
 
 def certificates_are_valid(state: HostState, settings: Settings) -> Iterator[Finding]:
-    if not state.node.certificates or state.now is None:
+    if state.now is None:
         return
-    path, expiry = min(state.node.certificates.items(), key=lambda item: item[1])
-    remedy = "sudo kubeadm certs renew all, then restart the control plane's pods or reboot."
+    remedy = "pyinfra inventory.py deploys/site.py\nGuests keep running meanwhile."
+    ends = dict(state.node.certificates)
+    # A kubelet that runs replaces its certificate by itself, so only a lapse is worth a word.
+    for path in [path for path in ends if path.startswith("/var/lib/kubelet/")]:
+        if (expiry := ends.pop(path)) <= state.now:
+            problem = f"the kubelet's client certificate expired on {expiry:%Y-%m-%d}"
+            yield Finding("kubelet-certificate-expired", problem, remedy)
+    if not ends:
+        return
+    path, expiry = min(ends.items(), key=lambda item: item[1])
     if path.endswith("ca.crt"):
-        remedy = (
-            "kubeadm does not renew a certificate authority. Replace it as in "
-            "https://kubernetes.io/docs/tasks/tls/manual-rotation-of-ca-certificates/"
-        )
+        remedy = REPLACE_AUTHORITY
     if expiry <= state.now:
         yield Finding("certificate-expired", f"{path} expired on {expiry:%Y-%m-%d}", remedy)
     elif expiry - state.now < _NOTICE:

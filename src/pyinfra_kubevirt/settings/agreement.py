@@ -15,6 +15,7 @@ CLUSTER_WIDE = (
     "openshift_pool",
     "kubernetes_version",
     "kubernetes_image_repository",
+    "control_plane_endpoint",
     "pod_cidr",
     "service_cidr",
     "allow_emulation",

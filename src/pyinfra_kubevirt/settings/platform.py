@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from pyinfra_kubevirt.settings.values import Many, Name, PciId, Section, Text
+from pyinfra_kubevirt.settings.values import DnsName, Many, Name, PciId, Section, Text
 
 
 class PlatformSettings(Section):
@@ -24,6 +24,11 @@ class PlatformSettings(Section):
         None,
         description="The kubeconfig context to use. If unset, the kubeconfig's current context.",
     )
+    control_plane_endpoint: DnsName | None = Field(
+        None,
+        description="A DNS name, with no port, under which nodes and kubeconfigs reach a new "
+        "cluster's API. It cannot be added later. If unset, the control plane's address.",
+    )
     openshift_pool: Name = Field(
         "worker",
         description="The MachineConfigPool of the OpenShift nodes that have GPUs. A change "
@@ -41,6 +46,13 @@ class PlatformSettings(Section):
         # If the setting were ignored, kubeadm would take over the machine that the inventory names.
         if value is not None and info.data.get("platform") == "kubeadm":
             raise ValueError('expected platform="existing" or "openshift" beside it')
+        return value
+
+    @field_validator("control_plane_endpoint")
+    @classmethod
+    def _names_a_cluster_to_build(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value is not None and info.data.get("platform", "kubeadm") != "kubeadm":
+            raise ValueError('expected platform="kubeadm" beside it')
         return value
 
     @property
