@@ -16,8 +16,6 @@ def minio_cdi(settings: Settings) -> None:
     if settings.has_guests:
         create.configured(name="Each guest has a host")
         verify.host_and_guests(name="The guests fit the host")
-    if settings.installs_windows:
-        media.usable(name="Windows can be installed from what the settings name")
     cdi.cdi_operator(name="CDI operator")
     cdi.cdi_resource(name="CDI")
     converge.addons_are_ready(name="The add-ons are ready")
@@ -25,6 +23,8 @@ def minio_cdi(settings: Settings) -> None:
         preconditions.room_for_guests(name="The cluster has memory and CPU for the guests")
     if settings.builds_cluster:
         kept.attach_all(name="Disks that a reset kept are attached")
+    if settings.installs_windows:
+        media.usable(name="Windows can be installed from what the settings name")
     if settings.uses_minio:
         minio.object_store(name="Object store")
     if settings.has_guests:

@@ -31,6 +31,7 @@ def windows_vm(settings: Settings) -> None:
         preconditions.for_guests(name="The nodes have cards for the guests")
     if settings.installs_windows:
         media.usable(name="Windows can be installed from what the settings name")
+        media.outdated_cds(name="No install has a CD from an earlier ISO or driver")
     system_disks.disks(name="Disks")
     if settings.installs_windows:
         media.driver_cds(name="GPU drivers are on CDs")

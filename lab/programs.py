@@ -36,6 +36,10 @@ def ensure_older_kubernetes() -> Path:
     return _ensure(cache() / "older-kubernetes", packages)
 
 
+def ensure_powershell() -> Path:
+    return _ensure(cache() / "powershell", ["powershell"])
+
+
 def _ensure(prefix: Path, packages: Sequence[str]) -> Path:
     stamp, wanted = prefix / "installed.txt", "\n".join(packages)
     cache().mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,7 @@ from pyinfra_kubevirt.guests.check_first_boot import (
     efi_state_of,
 )
 from pyinfra_kubevirt.guests.check_vm import restart_required, runs_old_definition
+from pyinfra_kubevirt.guests.copies.unfinished import require_finished
 from pyinfra_kubevirt.guests.endpoint import may_await_install, screen_command
 from pyinfra_kubevirt.guests.host_hardware import hardware_request, lan_network
 from pyinfra_kubevirt.guests.service import service_ref
@@ -26,7 +27,8 @@ from pyinfra_kubevirt.guests.vm import (
     vm_ref,
 )
 from pyinfra_kubevirt.guests.vm_additions import with_additions
-from pyinfra_kubevirt.guests.windows.install_state import Install, while_installing
+from pyinfra_kubevirt.guests.windows.check_install import only_the_system_disk
+from pyinfra_kubevirt.guests.windows.install_state import Install, is_installing, while_installing
 from pyinfra_kubevirt.kube.diff import differences
 from pyinfra_kubevirt.kube.ownership import is_set_by_us
 from pyinfra_kubevirt.kube.wait import wait_ready
@@ -93,6 +95,9 @@ def define(session: Session, declared: Sequence[Guest]) -> Steps:
     guests, view = _as_they_have_booted(session, held), view_of(session)
     wanted = [_machine(view, held, guest) for guest in guests]
     wanted = [with_additions(vm, held.machines.get(Ref.of(vm).name), is_set_by_us) for vm in wanted]
+    for vm in filter(is_installing, wanted):
+        require_finished(held.machines.get(Ref.of(vm).name))
+        session.judge(only_the_system_disk(Ref.of(vm).name, vm["spec"]["template"]["spec"]))
     secrets = [secret for guest in guests for secret in boot_secrets(settings, guest)]
     secrets += answer_secrets(session, held)
     for_cards = managed(provider_of(settings).objects(view, settings.vm_namespace))

@@ -3,6 +3,7 @@
 from pyinfra_kubevirt.addons.cdi import authority
 from pyinfra_kubevirt.disks import volumes
 from pyinfra_kubevirt.findings import Finding, Severity
+from pyinfra_kubevirt.guests.windows.install_state import Install
 from pyinfra_kubevirt.objects import Ref
 from pyinfra_kubevirt.objects.labels import namespace
 from pyinfra_kubevirt.operations.common.converge import CDI, require
@@ -37,6 +38,9 @@ def golden(session: Session) -> Steps:
                 session.judge([Finding("image-gone", problem, remedy, Severity.WARNING)])
             else:
                 lacking.append(guest)
+        elif held.install(guest) is Install.OWED and guest.is_installed_from_cd:
+            # The edition is read from the file, so the CD must be a copy of that very file.
+            lacking += [guest] * bool(staleness(session, guest, volume))
         elif why := staleness(session, guest, volume):
             problem = f"{guest.image} no longer matches {Ref.of(volume)}: it {why}"
             remedy = (

@@ -159,10 +159,15 @@ def _new_disk(
     session: Session, held: Holdings, guest: Guest, new: Ref, node: str | None
 ) -> tuple[Object, Import | None]:
     """Return the new disk's DataVolume, and the import that must come before it."""
-    if guest.is_installed_from_cd:
-        # The old disk must not go for an ISO that could not be installed from.
+    if guest.unattended:
+        # The old disk must not go for an install that could not be made.
         session.judge(media.install_faults(session, held, guest))
-        return volumes.blank_disk(guest, new, node), None
+    if guest.is_installed_from_cd:
+        blank = volumes.blank_disk(guest, new, node)
+        session.judge(
+            room(session, {"new disk": bytes_of([blank]) * (new.name not in held.volumes)})
+        )
+        return blank, None
     golden = held.golden(guest)
     if golden is None or staleness(session, guest, golden):
         (fresh,) = plan_imports(session, held, [guest], replacing_disks=True)

@@ -17,7 +17,6 @@ from pyinfra_kubevirt.guests.copies.unfinished import (
     require_finished,
     require_installed,
 )
-from pyinfra_kubevirt.guests.windows.install_state import INSTALL
 from pyinfra_kubevirt.kube.wait import wait_gone
 from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.operations.disks import record
@@ -214,7 +213,8 @@ def _set_identity(session: Session, storage: GuestStorage, manifest: Manifest) -
     if storage.system_claim in storage.data_volumes:
         notes = dict.fromkeys(_IDENTITY_NOTES) | manifest.identity_notes
         # An install that was owed to the replaced disk is not owed to this one.
-        notes[INSTALL] = next(d for d in manifest.disks if d.is_system).notes.get(INSTALL)
+        saved = next(disk for disk in manifest.disks if disk.is_system)
+        notes[volumes.INSTALL] = saved.notes.get(volumes.INSTALL)
         disk = volumes.volume_ref(storage.namespace, storage.system_claim)
         client.patch(disk, {"metadata": {"annotations": notes}})
 

@@ -7,20 +7,20 @@ from contextlib import closing
 import gevent
 
 from pyinfra_kubevirt.disks import volumes
-from pyinfra_kubevirt.findings import Finding
+from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.guests.check_vm import runs_old_definition
 from pyinfra_kubevirt.guests.service import PORTS
 from pyinfra_kubevirt.guests.vm import instance_of, vm_ref
 from pyinfra_kubevirt.guests.windows.answer_file import answers_ref
 from pyinfra_kubevirt.guests.windows.check_install import only_the_system_disk
 from pyinfra_kubevirt.guests.windows.install_state import (
-    INSTALL,
     Install,
     is_installing,
     noted_install,
 )
 from pyinfra_kubevirt.guests.windows.setup_status import SetupStatus
 from pyinfra_kubevirt.kube.errors import ApiError
-from pyinfra_kubevirt.objects import Ref
+from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.objects.labels import is_ours
 from pyinfra_kubevirt.operations.disks import record
 from pyinfra_kubevirt.operations.disks.volumes import Holdings, discard
@@ -52,27 +52,29 @@ def windows(session: Session) -> Steps:
             session.log(f"The install of guest {guest.name} waits until its state is not stopped")
         elif state in (Install.OWED, Install.INSTALLED):
             work.append(_install(session, guest, disk, state, findings))
-    yield from side_by_side(work)
-    if work and not session.previewing:
-        record.refresh(session)
-        session.judge(findings)
+    try:
+        yield from side_by_side(work)
+    except Refusal as refusal:
+        findings += refusal.findings
+        raise Refusal(*(each for each in findings if each.is_error)) from None
+    session.judge(findings)
 
 
 def _install(
     session: Session, guest: Guest, disk: Ref, state: Install, findings: list[Finding]
 ) -> Steps:
     vm = vm_ref(session.settings, guest)
-    ending = "take its CDs out, restart it, and wait until RDP answers"
+    rest = "take its CDs out, restart it, and wait until RDP answers"
     if state is Install.OWED:
         wiping = f", if {disk.name} is still blank" * guest.is_installed_from_cd
-        yield Change(f"install Windows on guest {guest.name}{wiping}; then {ending}")
-        launcher = _started_for_setup(session, vm)
+        yield Change(f"install Windows on guest {guest.name}{wiping}; then {rest}")
+        launcher = _started_for_setup(session, guest, vm)
         if guest.is_installed_from_cd:
             boot_from_cd(session, launcher)
         wait_for_setup(session, vm)
         _note(session, disk, Install.INSTALLED)
     else:
-        yield Change(f"finish the install of guest {guest.name}: {ending}")
+        yield Change(f"finish the install of guest {guest.name}: {rest}")
     if is_installing(session.cluster.get(instance_of(vm))):
         report_shutdown(session, power.stop_and_hold(session.cluster_handle, vm))
     yield from create.define(session, [guest])
@@ -81,7 +83,11 @@ def _install(
     for name in (*cds, volumes.driver_cd_name(guest.name)):
         discard(session, volumes.volume_ref(str(vm.namespace), name))
     yield from start_if_off(session, vm)
-    findings += _how_it_ended(session, guest, vm)
+    if guest.unattended:
+        findings += (ending := list(_how_it_ended(session, guest, vm)))
+        # No later run repeats these, and this one may be interrupted before it reports them.
+        for finding in ending:
+            session.log(finding.problem)
     _note(session, disk, Install.DONE)
 
 
@@ -97,7 +103,10 @@ def _abandon(session: Session, guest: Guest, disk: Ref) -> Steps:
 
 
 def _note(session: Session, disk: Ref, state: Install) -> None:
-    session.cluster.patch(disk, {"metadata": {"annotations": {INSTALL: state.value or None}}})
+    session.cluster.patch(
+        disk, {"metadata": {"annotations": {volumes.INSTALL: state.value or None}}}
+    )
+    record.refresh(session)
 
 
 def _delete_answers(session: Session, guest: Guest) -> None:
@@ -106,18 +115,27 @@ def _delete_answers(session: Session, guest: Guest) -> None:
         session.cluster.delete(ref)
 
 
-def _started_for_setup(session: Session, vm: Ref) -> Launcher:
+def _started_for_setup(session: Session, guest: Guest, vm: Ref) -> Launcher:
     """Return the launcher of an instance that has the install's CDs and no other disk."""
     cluster = session.cluster_handle
-    spec = power.existing(cluster, vm)["spec"]["template"]["spec"]
-    session.judge(only_the_system_disk(vm.name, spec))
-    vmi = cluster.client.get(instance_of(vm))
-    if vmi and (not is_installing(vmi) or any(only_the_system_disk(vm.name, vmi["spec"]))):
-        power.stop_and_hold(cluster, vm, at_once=power.has_no_system(cluster, vm))
+    if vmi := cluster.client.get(instance_of(vm)):
+        is_unfit = not is_installing(vmi) or any(only_the_system_disk(vm.name, vmi["spec"]))
+        is_blank = power.has_no_system(cluster, vm)
+        if is_unfit or (is_blank and _has_old_answers(session, guest, vmi)):
+            power.stop_and_hold(cluster, vm, at_once=is_blank)
     list(start_if_off(session, vm))
     while not (launcher := Launcher.of(cluster.client, power.wait_running(cluster, vm))):
         time.sleep(1)
     return launcher
+
+
+def _has_old_answers(session: Session, guest: Guest, vmi: Object) -> bool:
+    """KubeVirt makes the answer CD once, as the instance starts."""
+    secret = session.cluster.get(answers_ref(session.settings.vm_namespace, guest))
+    written = (each["time"] for each in dig(secret, "metadata", "managedFields", default=[]))
+    vm = power.existing(session.cluster_handle, vm_ref(session.settings, guest))
+    is_older = vmi["metadata"]["creationTimestamp"] < max(written, default="")
+    return is_older or runs_old_definition(vm, vmi)
 
 
 def _how_it_ended(session: Session, guest: Guest, vm: Ref) -> Iterator[Finding]:
@@ -133,7 +151,8 @@ def _how_it_ended(session: Session, guest: Guest, vm: Ref) -> Iterator[Finding]:
         awaited = "its agent" if security else "RDP"
         if launcher and time.monotonic() > deadline:
             problem = f"Windows is installed on guest {guest.name}, but {awaited} does not answer"
-            raise with_screen(launcher, "install-stalled", problem, "To go on waiting, run again.")
+            remedy = "To go on waiting, run again. To stop waiting, drop the guest's unattended."
+            raise with_screen(launcher, "install-stalled", problem, remedy)
         session.progress(f"guest {guest.name} is booting: waiting for {awaited}")
         time.sleep(2)
     session.log(f"Windows is installed on guest {guest.name}, and answers RDP with {security}")

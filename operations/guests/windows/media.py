@@ -12,6 +12,7 @@ from pyinfra_kubevirt.disks.qcow2 import Read
 from pyinfra_kubevirt.facts.images import ImageFiles
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.guests.check_name_conflicts import foreign_volume
+from pyinfra_kubevirt.guests.vm import vm_ref
 from pyinfra_kubevirt.guests.windows import driver_cd
 from pyinfra_kubevirt.guests.windows.answer_file import answers_secret
 from pyinfra_kubevirt.guests.windows.check_install import suits_edition
@@ -22,7 +23,7 @@ from pyinfra_kubevirt.guests.windows.editions import (
     unreadable,
 )
 from pyinfra_kubevirt.guests.windows.install_state import Install
-from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.objects import Object, Ref, dig, merged
 from pyinfra_kubevirt.operations.common.ownership import claimable
 from pyinfra_kubevirt.operations.disks import sources, upload_from_host
 from pyinfra_kubevirt.operations.disks.volumes import (
@@ -31,6 +32,7 @@ from pyinfra_kubevirt.operations.disks.volumes import (
     home_node,
     wait_complete,
 )
+from pyinfra_kubevirt.operations.guests import power
 from pyinfra_kubevirt.operations.guests.placement import guests_here
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
 from pyinfra_kubevirt.settings.guest_values import MIB, size_text
@@ -84,6 +86,8 @@ def edition_of(session: Session, guest: Guest) -> Edition | None:
     source = sources.examine(session, guest)
     if errors := [each for each in source.findings if each.is_error]:
         raise Refusal(*errors)
+    if source.image is None and session.previewing and session.sees_host:
+        return None  # A bare host has no curl yet.
     if source.image is None or not source.can_seek:
         raise unreadable(guest.image, "that needs SSH to a node, and a server that serves ranges")
     if guest.image_local_path:
@@ -120,6 +124,42 @@ def answer_secrets(session: Session, held: Holdings) -> list[Object]:
         if guest.unattended
     ]
     return claimable(session, wanted) if wanted else []
+
+
+@step
+def outdated_cds(session: Session) -> Steps:
+    """Delete the CDs of an owed install whose ISO or driver has changed, unless Setup runs."""
+    held, outdated = Holdings(session, guests_here(session)), {}
+    for guest in owing(held):
+        vm = vm_ref(session.settings, guest)
+        if (names := _outdated(session, held, guest)) and (
+            guest.name not in held.instances or power.has_no_system(session.cluster_handle, vm)
+        ):
+            outdated[vm] = names
+    if outdated:
+        listed = ", ".join(name for names in outdated.values() for name in names)
+        yield Change(f"delete the outdated {listed}, powering off any guest that waits at it")
+        for vm, names in outdated.items():
+            if vm.name in held.machines:
+                power.stop_and_hold(session.cluster_handle, vm, at_once=True)
+            for name in names:
+                discard(session, held.ref(name))
+
+
+def _outdated(session: Session, held: Holdings, guest: Guest) -> list[str]:
+    cd, driver = volumes.cd_name(guest), volumes.driver_cd_name(guest.name)
+    names = []
+    if cd in held.volumes and (golden := held.golden(guest)):
+        origin = dig(held.volumes[cd], "spec", "source", "pvc", "name")
+        names += [cd] * (origin != Ref.of(golden).name)
+    if driver in held.volumes and (stamp := _stamp(session, guest.gpu_driver)):
+        names += [driver] * (stamp != volumes.note(held.volumes[driver], volumes.STAMP))
+    return names
+
+
+def _stamp(session: Session, path: str | None) -> str:
+    (file,) = session.fact(ImageFiles, (path,)) if path and session.sees_host else (None,)
+    return f"{path}, {file.stamp}" if file else ""
 
 
 @step
@@ -164,6 +204,7 @@ def _driver_size(session: Session, path: str) -> int:
 def _make_cd(session: Session, ref: Ref, path: str, size: int) -> None:
     head = b64encode(driver_cd.cd_head(size)).decode()
     volume = volumes.upload_target(ref, size_text(size + 16 * MIB), home_node(session))
+    volume = merged(volume, {"metadata": {"annotations": {volumes.STAMP: _stamp(session, path)}}})
     volume = volumes.in_class(volume, session.settings.volume_class)
     discard(session, ref)
     try:

@@ -25,6 +25,7 @@ from pyinfra_kubevirt.runtime import Change, Session, Steps
 
 # Sysprep can take half an hour on a system that has had many updates.
 _TIMEOUTS = 4
+_WRITTEN_TO = "pyinfra-kubevirt/template"
 
 
 def make_template(session: Session, name: str, path: str | None) -> Steps:
@@ -36,6 +37,10 @@ def make_template(session: Session, name: str, path: str | None) -> Steps:
             f"guest {name} is not Windows, and only Windows can be generalized",
             "For Linux, give each guest the cloud image and the same cloud_init, or clone it.",
         )
+    if _was_written(session, helper, path):
+        yield Change(f"delete the VM {helper}, which has made {path}")
+        _remove_helper(session, helper)
+        return
     _require_free(session, path)
     plan = plan_capture(session, original, only_system_disk=True)
     _require_room(session, path, plan.size)
@@ -54,9 +59,16 @@ def make_template(session: Session, name: str, path: str | None) -> Steps:
     downtime.wait_until_as_before(session, original)
     _generalize(session, vm)
     image = read_storage(session, helper).volume(f"{helper}-disk", session.node_name).image
+    session.cluster.patch(vm, {"metadata": {"annotations": {_WRITTEN_TO: path}}})
     _convert(session, image, path)
     _remove_helper(session, helper)
     session.log(f'To use it, give a new guest unattended and "image_remote_path": "{path}"')
+
+
+def _was_written(session: Session, helper: str, path: str) -> bool:
+    """Whether a run was interrupted after it had written this very image."""
+    noted = dig(read_storage(session, helper).vm, "metadata", "annotations", _WRITTEN_TO)
+    return bool(noted == path) and session.shell.attempt(f"[ -f {quote(path)} ]").ok
 
 
 def _require_free(session: Session, path: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from pyinfra_kubevirt.disks import guest_identity
 from pyinfra_kubevirt.disks.kept import guest_of_state
-from pyinfra_kubevirt.disks.volumes import guest_of_disk, is_our_volume, note
+from pyinfra_kubevirt.disks.volumes import INSTALL, guest_of_disk, is_our_volume, note
 from pyinfra_kubevirt.host.record import ClusterEntry
 from pyinfra_kubevirt.objects import Object, dig
 from pyinfra_kubevirt.objects.cluster import full_name
@@ -48,6 +48,7 @@ def _identity(disk: Object | None, vm: Object | None) -> dict[str, str]:
         guest_identity.MAC,
         guest_identity.LAN_MAC,
         guest_identity.SECURE_BOOT,
+        INSTALL,
     )
     on_disk = {key: value for key in keys if (value := note(disk, key))}
     return on_disk | (guest_identity.parting_notes(vm) if vm and is_ours(vm) else {})

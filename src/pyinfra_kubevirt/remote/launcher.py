@@ -72,7 +72,9 @@ class Launcher:
         commands = "; ".join(filter(None, (after, "domblkstat {}"))).replace("{}", self._domain)
         as_user = ["-c", _NON_ROOT_LIBVIRT] if dig(self.vmi, "status", "runtimeUser") else []
         counts = dict(re.findall(r"(\w+) (\d+)", self._run("virsh", *as_user, commands)))
-        return Traffic(int(counts.get("rd_bytes", 0)), int(counts.get("wr_bytes", 0)))
+        if not {"rd_bytes", "wr_bytes"} <= counts.keys():
+            raise ApiError(500, "it gave no counts", f"running `virsh domblkstat` in {self.pod}")
+        return Traffic(int(counts["rd_bytes"]), int(counts["wr_bytes"]))
 
     def screenshot(self) -> bytes:
         ref = Ref.of(self.vmi)

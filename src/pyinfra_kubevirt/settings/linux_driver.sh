@@ -5,7 +5,12 @@ export DEBIAN_FRONTEND=noninteractive
 . /etc/os-release
 
 install() {
-    apt-get install -y -o DPkg::Lock::Timeout=600 "$@"
+    apt-get install -y "$@"
+}
+
+refuse() {
+    echo "gpu_driver=auto: $1" >&2
+    exit 1
 }
 
 # A file of our own, with the same mirrors as the image's sources.
@@ -22,6 +27,7 @@ use_full_kernel() {
     cloud=$(dpkg-query -W -f '${Package}\n' 'linux-image-*cloud-amd64' || true)
     if [ "$cloud" ]; then
         echo 'linux-base linux-base/removing-running-kernel boolean false' | debconf-set-selections
+        touch /run/gpu-driver-needs-reboot
         apt-get purge -y $cloud
     fi
 }
@@ -36,12 +42,17 @@ ubuntu_nvidia() {
 }
 
 debian_nvidia() {
+    # Device ids from 0x2900 are Blackwell or later.
+    if [ $(($1)) -ge $((0x2900)) ] && [ "${VERSION_ID:-99}" -le 13 ]; then
+        refuse "Debian's driver is too old for this card; use Ubuntu"
+    fi
+    if od -An -tu1 -j4 /sys/firmware/efi/efivars/SecureBoot-* 2>/dev/null | grep -q 1; then
+        refuse "Debian builds the driver in the guest, so it would not load under Secure Boot"
+    fi
     enable_non_free
     use_full_kernel
-    # Device ids from 0x1e00 are Turing or later, which the open modules need.
-    modules=nvidia-kernel-dkms
-    if [ $(($1)) -ge $((0x1e00)) ]; then modules=nvidia-open-kernel-dkms; fi
-    install linux-headers-amd64 $modules nvidia-driver nvidia-smi libcuda1
+    # Debian 12's open modules refuse all but datacentre cards.
+    install linux-headers-amd64 nvidia-kernel-dkms nvidia-driver nvidia-smi libcuda1
 }
 
 in_tree() {
@@ -51,15 +62,18 @@ in_tree() {
     else
         enable_non_free
         use_full_kernel
-        install "$1"
+        install --install-recommends "$1"
     fi
 }
 
 case $ID in
 ubuntu | debian) ;;
-*) echo "gpu_driver=auto knows only Ubuntu and Debian, and this is $ID" >&2; exit 1 ;;
+*) refuse "only Ubuntu and Debian are known, and this is $ID" ;;
 esac
 systemctl start qemu-guest-agent || true
+# apt's daily run may hold its lock. This reaches the apt that ubuntu-drivers starts, too.
+export APT_CONFIG=/run/gpu-driver-apt.conf
+echo 'DPkg::Lock::Timeout "600";' >$APT_CONFIG
 
 for card in /sys/bus/pci/devices/*; do
     case $(cat "$card/class") in 0x03* | 0x12*) ;; *) continue ;; esac

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from pyinfra_kubevirt.settings.guest_values import file_text
+from pyinfra_kubevirt.settings.image_keys import IMAGE_KEYS
 from pyinfra_kubevirt.settings.values import Section, matching, text
 
 AUTO = "auto"
@@ -24,8 +25,8 @@ _MOST_SCRIPTS = 50
 _COMPUTER_NAME_LENGTH = 15
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 _BUILT_IN = """
-    administrator administrators defaultaccount defaultuser0 guest guests none system users
-    wdagutilityaccount
+    administrator administrators defaultaccount defaultuser0 guest guests none replicator
+    system users wdagutilityaccount
 """.split()  # noqa: SIM905
 
 
@@ -53,7 +54,7 @@ def _user(value: object) -> str:
         )
     if not 0 < _windows_length(name) <= 20:
         raise ValueError("expected a name of 1 to 20 characters")
-    if name.lower() in _BUILT_IN:
+    if name.lower() in _BUILT_IN or name.lower().endswith((" users", " operators")):
         raise ValueError("Windows has an account or a group of that name; choose another")
     return name
 
@@ -167,6 +168,12 @@ def check_gpu_driver(driver: str, guest: Mapping[str, Any]) -> None:
     if guest.get("os") == "linux":
         if driver != AUTO:
             raise ValueError('a Linux guest takes "auto"; install any other through cloud_init')
+        named = (str(guest.get(key)).partition("?")[0] for key in IMAGE_KEYS)
+        is_iso = any(name.lower().endswith(".iso") for name in named)
+        if is_iso if guest.get("installer") is None else guest["installer"]:
+            raise ValueError('"auto" needs a cloud image, and the guest\'s image is an install CD')
+    elif guest.get("gpus") == 0:
+        raise ValueError("the guest has no card for this driver")
     elif driver == AUTO:
         raise ValueError(
             '"auto" is for a guest that has "os": "linux". For Windows, give the path on the host '

@@ -119,7 +119,7 @@ def _windows_pe(guest: Guest, edition: Edition, locales: Tree) -> dict[str, Tree
                 "AcceptEula": "true",
                 # An empty key keeps Setup from asking for one. The user's key comes later, since
                 # a volume licence's key is not valid in this pass.
-                "ProductKey": None if edition.is_evaluation else {"Key": ""},
+                "ProductKey": {"Key": None if edition.is_evaluation else "", "WillShowUI": "Never"},
             },
         },
     }

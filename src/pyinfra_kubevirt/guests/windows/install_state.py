@@ -3,10 +3,10 @@
 from enum import StrEnum
 
 from pyinfra_kubevirt.disks import volumes
+from pyinfra_kubevirt.disks.volumes import INSTALL
 from pyinfra_kubevirt.objects import Object, dig
 from pyinfra_kubevirt.settings.guests import Guest
 
-INSTALL = "pyinfra-kubevirt/install"
 ANSWERS, DRIVER_CD = "answers", "gpu-driver"
 """The names, among a VM's volumes, of the CDs that only an install has."""
 # An install that hangs must not hold up a stop for an hour.

@@ -30,10 +30,14 @@ function Find-OnDrive([string]$Path) {
 }
 
 # Start-Process -Wait would also wait for whatever the program leaves running.
-function Invoke-Program([string]$File, [string]$Arguments, [hashtable]$More = @{}) {
+function Invoke-Program([string]$File, [string]$Arguments, [hashtable]$More = @{}, [int]$Minutes = 20) {
     $process = Start-Process -FilePath $File -ArgumentList $Arguments -PassThru @More
     $null = $process.Handle  # Without a handle, the exit code is lost.
-    $process.WaitForExit()
+    if (-not $process.WaitForExit($Minutes * 60000)) {
+        # It may be showing a dialog, which nobody can see.
+        $null = taskkill.exe /T /F /PID $process.Id
+        throw "$File did not end in $Minutes minutes"
+    }
     Write-Log "$File ended with $($process.ExitCode)"
     $process.ExitCode
 }
@@ -59,6 +63,16 @@ function Invoke-Step([string]$Step, [scriptblock]$Block, [switch]$Repeat) {
     try { $code = & $Block }
     catch { Write-Log "${Step}: $_"; $code = 'error' }
     if ($code) { Write-Status "failed $Step $code" } else { Write-Status "ok $Step" }
+}
+
+# Without the agent, the controller cannot even hear of a failure.
+function Invoke-Thrice([scriptblock]$Block) {
+    foreach ($try in 1..3) {
+        $code = & $Block
+        if (-not $code) { return }
+        Start-Sleep -Seconds $try
+    }
+    $code
 }
 
 function Remove-AnswerFiles {
@@ -99,11 +113,21 @@ function Set-Defaults {
     # With NLA, nobody can change an expired password over RDP.
     Assert-Program net.exe 'accounts /maxpwage:unlimited'
     # Windows ignores the MTU that DHCP gives, and a pod network's is below 1500.
-    foreach ($address in Get-NetIPAddress -AddressFamily IPv4) {
-        if ($address.IPAddress -eq '10.0.2.2') {
-            $index = $address.InterfaceIndex
-            Assert-Program netsh.exe "interface ipv4 set subinterface $index mtu=1400 store=persistent"
-        }
+    foreach ($try in 1..60) {
+        $nat = Get-NetIPAddress -IPAddress '10.0.2.2' -ErrorAction SilentlyContinue
+        if ($nat) { break }
+        Start-Sleep -Seconds 1
+    }
+    if (-not $nat) { throw 'the first network interface has no address' }
+    Assert-Program netsh.exe "interface ipv4 set subinterface $($nat.InterfaceIndex) mtu=1400 store=persistent"
+}
+
+# A guest may have a larger disk than its template had.
+function Expand-SystemDrive {
+    $letter = $env:SystemDrive[0]
+    $most = (Get-PartitionSupportedSize -DriveLetter $letter).SizeMax
+    if ($most - (Get-Partition -DriveLetter $letter).Size -gt 64MB) {
+        Resize-Partition -DriveLetter $letter -Size $most
     }
 }
 
@@ -122,16 +146,18 @@ function Install-GpuDriver([string]$Installer) {
 
 # It runs from the CD, so that a secret in it does not reach the disk.
 function Invoke-UserScript([string]$Path, [string]$Step) {
-    $command = "`$ErrorActionPreference = 'Stop'; & '$Path'; exit `$LASTEXITCODE"
+    $command = "`$ErrorActionPreference = 'Stop'; & '$Path'; if (-not `$?) { exit `$LASTEXITCODE }"
     $encoded = [Convert]::ToBase64String([Text.Encoding]::Unicode.GetBytes($command))
     Invoke-Program powershell.exe "$Options -OutputFormat Text -EncodedCommand $encoded" @{
         RedirectStandardOutput = Join-Path $Folder "$Step.log"
         RedirectStandardError = Join-Path $Folder "$Step.errors.log"
-    }
+    } -Minutes 120
 }
 
 function Start-Prepare {
     $null = New-Item -ItemType Directory -Path $Folder -Force
+    # An error in a user's script quotes its line, so only SYSTEM and administrators may read logs.
+    $null = Invoke-Program icacls.exe "$Folder /inheritance:r /grant *S-1-5-18:(OI)(CI)F *S-1-5-32-544:(OI)(CI)F"
     Set-Content -LiteralPath $Status -Value 'began setup'
     $copy = Join-Path $Folder 'setup.ps1'
     Copy-Item -LiteralPath $PSCommandPath -Destination $copy -Force
@@ -141,36 +167,58 @@ function Start-Prepare {
         Set-Registry 'SOFTWARE\Microsoft\Windows\CurrentVersion\OOBE' BypassNRO 1
     }
     # A task needs no automatic logon, for which Windows would store the password.
-    $action = New-ScheduledTaskAction -Execute powershell.exe -Argument "$Options -File $copy Finish"
-    $triggers = @(
-        New-ScheduledTaskTrigger -AtStartup
-        New-ScheduledTaskTrigger -Once -At '2020-01-01' -RepetitionInterval (New-TimeSpan -Minutes 1)
-    )
-    $principal = New-ScheduledTaskPrincipal -UserId 'S-1-5-18' -LogonType ServiceAccount -RunLevel Highest
-    $null = Register-ScheduledTask -TaskName $Name -Action $action -Trigger $triggers `
-        -Principal $principal -Force
+    $everyMinute = '<Repetition><Interval>PT1M</Interval></Repetition>'
+    $null = Register-ScheduledTask -TaskName $Name -Force -Xml @"
+<Task version="1.2" xmlns="http://schemas.microsoft.com/windows/2004/02/mit/task">
+  <Triggers>
+    <BootTrigger>$everyMinute</BootTrigger>
+    <TimeTrigger>$everyMinute<StartBoundary>2020-01-01T00:00:00</StartBoundary></TimeTrigger>
+  </Triggers>
+  <Principals>
+    <Principal id="System"><UserId>S-1-5-18</UserId><RunLevel>HighestAvailable</RunLevel></Principal>
+  </Principals>
+  <Settings>
+    <MultipleInstancesPolicy>IgnoreNew</MultipleInstancesPolicy><Priority>4</Priority>
+  </Settings>
+  <Actions Context="System">
+    <Exec><Command>powershell.exe</Command><Arguments>$Options -File $copy Finish</Arguments></Exec>
+  </Actions>
+</Task>
+"@
     # A template still has the task that generalized it.
     Unregister-ScheduledTask -TaskName "$Name-sysprep" -Confirm:$false -ErrorAction SilentlyContinue
 }
 
-function Start-Finish {
+function Test-SetupEnded {
     $state = Get-ItemProperty -LiteralPath 'HKLM:\SOFTWARE\Microsoft\Windows\CurrentVersion\Setup\State'
-    if ($state.ImageState -ne 'IMAGE_STATE_COMPLETE') { return }
+    if ($state.ImageState -ne 'IMAGE_STATE_COMPLETE') { return $false }
+    # The first-run screens may still fetch updates and reboot, as a user of their own.
+    $isInFirstRun = (Get-ItemProperty -LiteralPath 'HKLM:\SYSTEM\Setup').OOBEInProgress
+    -not ($isInFirstRun -and @((Get-Process -IncludeUserName).UserName) -like '*\defaultuser0')
+}
+
+function Start-Finish {
+    if (-not (Test-SetupEnded)) { return }
+    if (@(Get-Content -LiteralPath $Status) -notcontains 'done') { Invoke-Steps }
+    Unregister-ScheduledTask -TaskName $Name -Confirm:$false
+}
+
+function Invoke-Steps {
     Invoke-Step 'password' { Remove-AnswerFiles } -Repeat
-    Invoke-Step 'virtio' { Install-Package 'virtio-win-gt-x64.msi' } -Repeat
-    Invoke-Step 'agent' { Install-Package 'guest-agent\qemu-ga-x86_64.msi' } -Repeat
+    Invoke-Step 'virtio' { Invoke-Thrice { Install-Package 'virtio-win-gt-x64.msi' } } -Repeat
+    Invoke-Step 'agent' { Invoke-Thrice { Install-Package 'guest-agent\qemu-ga-x86_64.msi' } } -Repeat
     Invoke-Step 'settings' { Set-Defaults } -Repeat
+    Invoke-Step 'disk' { Expand-SystemDrive } -Repeat
     $installer = Find-OnDrive 'GPUSETUP.EXE'
     if ($installer) { Invoke-Step 'gpu-driver' { Install-GpuDriver $installer } -Repeat }
     $answers = Find-OnDrive "$Name.ps1"
-    if (-not $answers) { return }
+    if (-not $answers) { throw 'the answer CD is gone' }
     for ($number = 1; ; $number++) {
         $script = Join-Path (Split-Path $answers) "script-$number.ps1"
         if (-not (Test-Path -LiteralPath $script)) { break }
         Invoke-Step "script-$number" { Invoke-UserScript $script "script-$number" }
     }
     Write-Status 'done'
-    Unregister-ScheduledTask -TaskName $Name -Confirm:$false
 }
 
 try { & "Start-$Phase" }

@@ -14,6 +14,7 @@ _STEPS = {
     "virtio": "installing the virtio drivers",
     "agent": "installing the guest agent",
     "settings": "setting the power, password and network options",
+    "disk": "extending C:",
     "gpu-driver": "installing the GPU driver",
 }
 _LINE = re.compile(r"(began|ok|failed) ([-a-z0-9]{1,20})(?: (-?\w{1,20}))?", re.ASCII)
