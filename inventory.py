@@ -10,7 +10,9 @@ settings = {
     # Needed only if the host has several GPUs, or is using its one. See `lspci -Dnn`.
     # "gpu_pci_addresses": ["0000:01:00.0"],
     # A Windows guest. Leave these out to stop at a proven GPU.
-    # "windows_vm_image_remote_path": "/srv/images/windows.qcow2",
+    # "windows_vm_image_remote_path": "/srv/Win11.iso",
+    # "windows_vm_unattended": {"accept_eula": False, "user": "", "password": "", "edition": "Pro"},
+    # "windows_vm_gpu_driver": "/srv/gpu-driver.exe",
     # "windows_vm_timezone": "Europe/Paris",
 }
 

@@ -66,6 +66,11 @@ class Target:
     def act(self, action, *arguments, name=None):
         return succeeded(self._run(*self.guest_command(action, *arguments, name=name)))
 
+    def doctor(self):
+        program = PYINFRA.with_name("pyinfra-kubevirt")
+        command = [program, "doctor", self.inventory, *self.data_options()]
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
+
     def data_options(self):
         """Make the tests' VM the inventory's only guest, and add `settings`."""
         data = self.settings | {"guests": json.dumps([self.guest])}

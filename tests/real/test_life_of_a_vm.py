@@ -144,9 +144,23 @@ def test_stage_08_passes(target, installed):
 
 def test_stage_10_finds_the_agent_and_ssh(target, marks):
     output = succeeded(target.pyinfra("s10_windows_vm_runtime"))
-    assert "warning [" not in output
+    assert set(re.findall(r"warning \[(.*?)\]", output)) <= {"guest-driver-absent"}
     instance = target.get(f"-n {target.namespace} vmi {VM_NAME}")
     assert instance["status"]["guestOSInfo"]["id"] == "debian"
+
+
+def test_stage_10_and_the_doctor_read_the_cards_driver_through_the_agent(target, cards, marks):
+    # The image has no graphics driver, so one that takes any device plays that part.
+    vendor, device = (pci_id := next(iter(cards.values()))[0]).split(":")
+    version = target.in_vm(
+        f"modprobe uio_pci_generic; echo {vendor} {device} >{PCI}/../drivers/uio_pci_generic/new_id"
+        "\ncat /sys/module/uio_pci_generic/version"
+    ).strip()
+    said = f"{VM_NAME} has {pci_id} on uio_pci_generic {version}"
+    assert said in succeeded(target.pyinfra("s10_windows_vm_runtime"))
+    assert re.search(f"driver +good +{said}", target.doctor())
+    target.in_vm("modprobe -r uio_pci_generic")
+    assert "[guest-driver-absent]" in succeeded(target.pyinfra("s10_windows_vm_runtime"))
 
 
 def test_a_second_preview_and_run_change_nothing(target, installed):

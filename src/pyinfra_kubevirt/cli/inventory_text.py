@@ -14,11 +14,13 @@ from pyinfra_kubevirt.redaction import without_url_secrets
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.stage_commands import runnable
 
-_SECRET = re.compile("password|passphrase|secret|token")
+_SECRET = re.compile("password|passphrase|secret|token|unattended")
 
 
 _EXAMPLES = {
-    "windows_vm_image_remote_path": "/srv/images/windows.qcow2",
+    "windows_vm_image_remote_path": "/srv/Win11.iso",
+    "windows_vm_unattended": {"accept_eula": False, "user": "", "password": "", "edition": "Pro"},
+    "windows_vm_gpu_driver": "/srv/gpu-driver.exe",
     "windows_vm_timezone": "Europe/Berlin",
     "metallb_addresses": ["192.0.2.200-192.0.2.220"],
 }
