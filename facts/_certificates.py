@@ -20,7 +20,7 @@ echo '# pki'
 (cd {names.FOLDER} && grep -aH . {join(_FILES)}
 for file in {join(_KUBECONFIGS)}; do
     sed -n 's/^ *client-certificate-data: //p' $file | base64 -d | grep -aH --label=$file .
-done)
+done) | tr -c '\\n -~' '?'
 echo '# pki-written'
 (cd {names.FOLDER} && stat -L -c '%n %Y' {join([*names.READERS.values(), *names.AUTHORITY_KEYS])})
 echo '# control-plane'

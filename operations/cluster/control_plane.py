@@ -1,15 +1,16 @@
 """The checks before `kubeadm init`, and the steps after it that make the node usable."""
 
+from collections.abc import Iterator
 from shlex import quote
 
 from pyinfra_kubevirt.addons import patches
 from pyinfra_kubevirt.cluster import kubeadm
-from pyinfra_kubevirt.facts.kubeadm import KUBECONFIGS
+from pyinfra_kubevirt.facts.kubeadm import KUBECONFIGS, Resolved
 from pyinfra_kubevirt.findings import Finding, Severity
 from pyinfra_kubevirt.kube.wait import wait_ready
 from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.objects.labels import CONTROL_PLANE
-from pyinfra_kubevirt.operations.cluster import apt_key, endpoint, join
+from pyinfra_kubevirt.operations.cluster import apt_key, join
 from pyinfra_kubevirt.operations.cluster.containerd import missing_consent
 from pyinfra_kubevirt.operations.cluster.node import node_state
 from pyinfra_kubevirt.operations.cluster.packages import conflicting_sources
@@ -34,12 +35,20 @@ def obstacles(session: Session) -> list[Finding]:
     own = kubeadm.conflicts(node_state(session).cluster, wanted)
     return [
         *(join.obstacles(session) if session.is_worker else own),
-        *kubeadm.endpoint_conflicts(node_state(session).cluster, session.settings),
-        *endpoint.obstacles(session),
+        *_endpoint_obstacles(session),
         *missing_consent(session),
         *conflicting_sources(session),
         *apt_key.obstacles(session),
     ]
+
+
+def _endpoint_obstacles(session: Session) -> Iterator[Finding]:
+    cluster, name = node_state(session).cluster, session.settings.control_plane_endpoint
+    yield from kubeadm.endpoint_conflicts(cluster, session.settings)
+    if name and not cluster.is_finalised:
+        own = [str(address) for address in session.control_plane.host_state.addresses]
+        found = session.fact(Resolved, name)
+        yield from kubeadm.endpoint_faults(name, found, own, is_worker=session.is_worker)
 
 
 @step

@@ -1,6 +1,6 @@
 """kubeadm's configuration, and what a host's files say about the cluster on it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -197,6 +197,21 @@ def endpoint_conflicts(cluster: ClusterFiles, settings: Settings) -> Iterator[Fi
             f"{wanted}; kubeadm cannot change it afterwards",
             f"Leave control_plane_endpoint as it was when the cluster was made. {START_OVER}",
             is_waivable=False,
+        )
+
+
+def endpoint_faults(
+    name: str, found: Sequence[str], control_plane: Sequence[str], *, is_worker: bool
+) -> Iterator[Finding]:
+    """Yield a finding unless one of the addresses `found` for the name is the control plane's."""
+    if not any(not is_worker if ip.startswith("127.") else ip in control_plane for ip in found):
+        leads = f"resolves to {', '.join(found)}" if found else "does not resolve"
+        yield Finding(
+            "endpoint-elsewhere",
+            f"on this host, the control_plane_endpoint {name} {leads}, and the control plane "
+            f"has {', '.join(control_plane)}",
+            "Point the name at the control plane, in DNS or in each host's /etc/hosts. If a load "
+            "balancer is in between, add endpoint-elsewhere to waived_findings.",
         )
 
 

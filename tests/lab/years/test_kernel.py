@@ -1,0 +1,89 @@
+"""Two newer kernels under the real GRUB: one boots with the IOMMU off, and one works. In order.
+
+Both are copies of the guest's kernel under another name.
+"""
+
+import json
+
+import pytest
+
+from lab.guest import hardware
+from pyinfra_kubevirt.host import kernels
+from tests.lab.years.released import wait_for_the_vm
+from tests.rig.expect import refused, succeeded
+
+pytestmark = pytest.mark.lab_years
+
+KERNEL = "deploys/kernel.py"
+BAD, GOOD = "6.98.0-noiommu", "6.99.0-good"
+IOMMU_OFF_FOR_BAD = (
+    "sed -i 's/ ro ${args}$/& $(echo $version | grep -q noiommu \\&\\& echo intel_iommu=off)/' "
+    "/etc/grub.d/10_linux"
+)
+
+
+@pytest.fixture(scope="module")
+def host(released):
+    released.sudo(f"{IOMMU_OFF_FOR_BAD}; update-grub")
+    yield released
+    print(released.ssh("cat /proc/cmdline; sudo grep -a = /boot/grub/grubenv").stdout)
+    print(released.ssh("sudo grep -E 'default=|menuentry |linux\\s' /boot/grub/grub.cfg").stdout)
+
+
+def install(host, release):
+    """Do what a kernel's package does."""
+    host.sudo(
+        f"cd /boot; for file in vmlinuz initrd.img; do cp $file-$(uname -r) $file-{release}; done; "
+        "update-grub"
+    )
+
+
+def booted(host):
+    return kernels.booted(host.sudo("cat /proc/cmdline").split())
+
+
+def default(host):
+    config = host.sudo("cat /boot/grub/grub.cfg")
+    assert kernels.TRIAL_ID not in config + host.sudo(f"cat {kernels.ENVIRONMENT} || true")
+    return kernels.Menu(config).default
+
+
+def is_proven_in_this_boot(host):
+    found = host.ssh("kubectl -n pyinfra-kubevirt get configmap proof-lab -o json").stdout
+    cards = json.loads(json.loads(found)["data"]["proof.json"])["cards"]
+    return cards[hardware.CARD.display]["boot_id"] == host.boot_id()
+
+
+def test_after_the_first_run_a_new_kernel_is_not_the_default(host, pyinfra):
+    old, boot = booted(host), host.boot_id()
+    assert f"keep Linux {old} as GRUB's default" in succeeded(pyinfra(KERNEL))
+    assert kernels.package_pattern(old) in host.sudo("apt-config dump APT::NeverAutoRemove")
+    install(host, BAD)
+    assert default(host) == old
+    refused(pyinfra(KERNEL), "guests-running")
+    preview = succeeded(pyinfra("--dry", KERNEL, allow_guest_shutdown=True))
+    assert "Would shut down vms/windows" in preview and f"boot Linux {BAD} once" in preview
+    assert host.boot_id() == boot
+
+
+def test_a_kernel_with_the_iommu_off_is_rejected(host, pyinfra):
+    old = booted(host)
+    output = refused(pyinfra(KERNEL, allow_guest_shutdown=True), "kernel-rejected")
+    assert "IOMMU" in output.partition("failed its trial")[2]
+    tried = host.sudo("journalctl -k -b -1 -g 'Kernel command line' -o cat")
+    assert BAD in tried and "intel_iommu=off" in tried
+    # The timer that would have brought back a host with no network was running, and was stopped.
+    way_back = host.sudo(f"journalctl -b -1 -u {kernels.WAY_BACK_UNIT} -o cat")
+    assert "Started" in way_back and "Stopped" in way_back
+    assert booted(host) == default(host) == old
+    assert is_proven_in_this_boot(host)
+    wait_for_the_vm(host)
+
+
+def test_a_kernel_that_works_becomes_the_default(host, pyinfra):
+    install(host, GOOD)
+    assert f"make Linux {GOOD} the default" in succeeded(pyinfra(KERNEL, allow_guest_shutdown=True))
+    assert booted(host) == default(host) == GOOD
+    assert is_proven_in_this_boot(host)
+    wait_for_the_vm(host)
+    assert "Now: " not in succeeded(pyinfra(KERNEL))
