@@ -1,3 +1,4 @@
+from pyinfra_kubevirt.deploys._certificates import keep_certificates_valid
 from pyinfra_kubevirt.deploys._platforms import platform_of
 from pyinfra_kubevirt.deploys.s00_host import host
 from pyinfra_kubevirt.deploys.s01_preflight import preflight
@@ -12,6 +13,7 @@ from pyinfra_kubevirt.deploys.s09_metrics_server import metrics_server
 from pyinfra_kubevirt.deploys.s12_lan import lan
 from pyinfra_kubevirt.deploys.s13_metallb import metallb
 from pyinfra_kubevirt.operations.common import bundles
+from pyinfra_kubevirt.operations.maintenance import kernel_default
 from pyinfra_kubevirt.operations.site import prefetch
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
@@ -21,6 +23,7 @@ from pyinfra_kubevirt.settings import Settings
 def site(settings: Settings) -> None:
     """From a bare host to a proven GPU and, if one is configured, a running guest."""
     prefetch.read_ahead(name="Look at the host and the cluster")
+    keep_certificates_valid(settings)
     bundles.versions_are_allowed(name="The versions are compatible, and any upgrade is allowed")
     first = {"host": host, "preflight": preflight, "kubernetes": kubernetes}
     for name in platform_of(settings).first_stages:
@@ -37,6 +40,7 @@ def site(settings: Settings) -> None:
         metallb(settings)
     if settings.has_guests:
         windows_vm(settings)
+    kernel_default.none_waits(name="No newer kernel waits for its trial")
     validation(settings)
 
 

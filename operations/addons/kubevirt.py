@@ -16,7 +16,7 @@ from pyinfra_kubevirt.objects.readiness import status_of
 from pyinfra_kubevirt.objects.status import Status, progressing
 from pyinfra_kubevirt.operations.addons import hyperconverged
 from pyinfra_kubevirt.operations.common import files
-from pyinfra_kubevirt.operations.common.bundles import upstream
+from pyinfra_kubevirt.operations.common.bundles import note_kubevirt, upstream
 from pyinfra_kubevirt.operations.common.converge import (
     KUBEVIRT,
     compare,
@@ -81,6 +81,7 @@ def configure(
     fixes: tuple[str, ...] = (),
 ) -> Steps:
     """Bring the CR in line with the settings and `devices`, and wait until that is rolled out."""
+    note_kubevirt(session)
     if hco := hyperconverged.owner(session):
         yield from hyperconverged.configure(session, hco, devices, fixes)
         return

@@ -35,6 +35,10 @@ def missing_consent(session: Session) -> Iterator[Finding]:
 
 @step
 def configured(session: Session) -> Steps:
+    yield from configure(session)
+
+
+def configure(session: Session) -> Steps:
     session.judge(missing_consent(session))
     wanted = _wanted(session)
     changes = files.differing(session, wanted)

@@ -1,6 +1,6 @@
 """Installs a node's packages, and adds the apt repository of the Kubernetes packages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from shlex import join
 
@@ -9,6 +9,7 @@ from pyinfra_kubevirt.findings import Finding
 from pyinfra_kubevirt.host import paths
 from pyinfra_kubevirt.host.files import File, masked
 from pyinfra_kubevirt.operations.cluster import apt, apt_key
+from pyinfra_kubevirt.operations.cluster.installed_version import kubelet_is_not_behind
 from pyinfra_kubevirt.operations.cluster.node import node_state
 from pyinfra_kubevirt.operations.common import files
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
@@ -41,6 +42,10 @@ def prerequisites(session: Session) -> Steps:
 
 @step
 def repository(session: Session) -> Steps:
+    yield from trust_repository(session)
+
+
+def trust_repository(session: Session) -> Steps:
     url = packages.repository_url(session.settings)
     fingerprint = session.settings.kubernetes_apt_key_fingerprint
     key, findings = apt_key.examine(session, node_state(session).served_key)
@@ -74,14 +79,32 @@ def kubernetes(session: Session) -> Steps:
     actions += [f"hold {', '.join(unheld)}"] if unheld else []
     if not actions:
         return
+    session.judge(kubelet_is_not_behind(session))
     session.plan("kubeadm-absent")
     yield Change(", ".join(actions))
+    install_held(session, packages.KUBERNETES)
+
+
+def install_held(session: Session, names: Sequence[str]) -> None:
+    """Bring these packages of Kubernetes to the settings' version, and hold all three."""
+    right = packages.at_release(node_state(session).packages, session.settings.kubernetes_version)
     apt.note_packages(session, {name: package.version for name, package in right.items()})
-    if missing:
+    _install(session, names)
+    apt.run(session, f"apt-mark hold {join(packages.KUBERNETES)}", "holding the packages")
+
+
+def download(session: Session, names: Sequence[str]) -> None:
+    """Fetch the packages into apt's cache, so that a later install does not depend on that."""
+    _install(session, names, "--download-only")
+
+
+def _install(session: Session, names: Sequence[str], *options: str) -> None:
+    release = session.settings.kubernetes_version
+    right = packages.at_release(node_state(session).packages, release)
+    if missing := [name for name in names if name not in right]:
         apt.refresh_lists(session)
         apt.refresh_kubernetes_list(session)
         offered = apt.run(session, f"apt-cache madison {join(packages.KUBERNETES)}", "asking apt")
         versions = packages.resolve(offered, release)
         pinned = [f"{name}={versions[name]}" for name in missing]
-        apt.install(session, pinned, "--allow-downgrades", "--allow-change-held-packages")
-    apt.run(session, f"apt-mark hold {join(packages.KUBERNETES)}", "holding the packages")
+        apt.install(session, pinned, "--allow-downgrades", "--allow-change-held-packages", *options)

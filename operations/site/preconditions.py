@@ -11,7 +11,11 @@ from pyinfra_kubevirt.host.check_machine import node_address_is_fixed, os_is_sup
 from pyinfra_kubevirt.kube.client import concurrently
 from pyinfra_kubevirt.objects.cluster import full_name
 from pyinfra_kubevirt.operations.cluster import control_plane
-from pyinfra_kubevirt.operations.common import files
+from pyinfra_kubevirt.operations.cluster.installed_version import (
+    kubelet_is_not_behind,
+    note_kubernetes,
+)
+from pyinfra_kubevirt.operations.common import bundles, files
 from pyinfra_kubevirt.operations.gpu.offer import view_of
 from pyinfra_kubevirt.operations.guests import capacity, hardware
 from pyinfra_kubevirt.operations.guests.placement import guests_here
@@ -23,6 +27,7 @@ from pyinfra_kubevirt.runtime import Session, check, cluster_wide
 
 @check
 def for_binding(session: Session) -> None:
+    note_kubernetes(session)
     state, settings = session.host_state, session.settings
     files.read_record(session)
     # After a change of provider, these may come from a binding of ours that is about to go.
@@ -43,7 +48,7 @@ def for_binding(session: Session) -> None:
     # A reboot would be wasted on a host where stage 02 then stops.
     # Elsewhere there is no stage 02, and only this stage needs a system that we know.
     more = (
-        control_plane.obstacles(session)
+        [*control_plane.obstacles(session), *kubelet_is_not_behind(session)]
         if settings.builds_cluster
         else os_is_supported(state, settings)
     )
@@ -55,15 +60,17 @@ def for_binding(session: Session) -> None:
 
 @check
 def for_kubernetes(session: Session) -> None:
+    note_kubernetes(session)
     files.read_record(session)
     wanted = (*checks.INSTALLABLE, node_address_is_fixed)
     findings = checks.run(wanted, session.host_state, session.settings)
-    session.judge([*findings, *control_plane.obstacles(session)])
+    session.judge([*findings, *control_plane.obstacles(session), *kubelet_is_not_behind(session)])
 
 
 @check
 def room_for_guests(session: Session) -> None:
     """Refuse guests that the scheduler would find no memory or CPU for."""
+    bundles.note_kubevirt(session)
     guests = guests_here(session)
     session.judge(doubtful_settings(guests))
     session.judge(capacity.shortages(session, session.host_state, session.settings, guests))

@@ -16,6 +16,7 @@ from pyinfra_kubevirt.gpu import proof_record
 from pyinfra_kubevirt.host import paths
 from pyinfra_kubevirt.kube.client import Client, concurrently
 from pyinfra_kubevirt.objects import Ref
+from pyinfra_kubevirt.operations.cluster.installed_version import note_kubernetes
 from pyinfra_kubevirt.operations.cluster.node import node_setup
 from pyinfra_kubevirt.operations.disks.sources import remote_paths
 from pyinfra_kubevirt.remote.bundles import bundle
@@ -48,6 +49,8 @@ def read_ahead(session: Session) -> None:
     if session.roster.read_cache.start((session.previewing, current_operation(session.host))):
         reads.insert(0, partial(_of_the_cluster, session))
     _all_at_once(reads)
+    with suppress(Refusal):
+        note_kubernetes(session)
 
 
 def _of_the_host(session: Session) -> list[list[Question[Any]]]:

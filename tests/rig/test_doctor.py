@@ -51,7 +51,8 @@ def test_it_names_the_first_broken_link_in_two_commands_and_writes_nothing(rig, 
     result = command(rig, "doctor", rig.inventory())
     assert result.returncode == 1
     assert result.stdout.startswith("gpu1: the first broken link is KubeVirt\n")
-    assert re.search(r"persistence +good.*\n +KVM +good.*\n +cluster +good", result.stdout)
+    assert re.search(r"persistence +good.*\n +KVM +good.*\n +cluster +warning", result.stdout)
+    assert "[support-ending]" in result.stdout
     assert re.search(r"permitted +not checked", result.stdout)
     assert (len(host.commands()) - 2, len(rig.writes()), files_of(host)) == before
 

@@ -45,7 +45,7 @@ def test_another_kubernetes_is_refused_with_what_to_do(rig):
     output = refused_untouched(
         rig, SITE, "kubernetes-version-differs", kubernetes_version="1.35.10"
     )
-    assert "kubeadm upgrade" in output
+    assert "deploys/upgrade.py" in output
     waived = {"kubernetes_version": "1.35.10", "waived_findings": "kubernetes-version-differs"}
     refused_untouched(rig, "deploys/s00_host.py", "kubernetes-version-differs", **waived)
 
@@ -57,4 +57,15 @@ def test_one_minor_up_is_rolled_out_and_proven_again_and_there_is_no_way_back(ri
     assert rig.api.get("CDI", "cdi")["status"]["observedVersion"] == "v1.66.1"
     assert "v1.9.0" in rig.hosts[0].ssh("virtctl version").output
     quiet(rig, SITE, **NEWER)
-    refused_untouched(rig, "deploys/s04_kubevirt.py", "version-downgrade")
+    refused_untouched(rig, "deploys/s04_kubevirt.py", "version-downgrade", kubevirt_version="1.8.4")
+
+
+def test_a_version_that_is_unset_is_the_installed_one_though_the_default_differs(rig):
+    succeeded(rig.pyinfra(SITE, **NEWER))
+    pinned = rig.data.pop("kubernetes_version")
+    try:
+        quiet(rig, SITE)
+        for stage in ("s00_host", "s02_kubernetes", "s04_kubevirt", "s05_minio_cdi", "upgrade"):
+            assert "Would " not in succeeded(rig.pyinfra(f"deploys/{stage}.py", "--dry"))
+    finally:
+        rig.data["kubernetes_version"] = pinned

@@ -7,8 +7,11 @@ from pyinfra_kubevirt.findings import Finding
 
 # The minors of Kubernetes that each minor of an add-on supports, from its own table.
 _KUBERNETES = {
+    ("kubevirt", 1, 6): (31, 33),
+    ("kubevirt", 1, 7): (32, 34),
     ("kubevirt", 1, 8): (33, 35),
     ("kubevirt", 1, 9): (34, 36),
+    ("metrics-server", 0, 7): (27, None),
     ("metrics-server", 0, 8): (31, None),
     ("metrics-server", 0, 9): (34, None),
 }
@@ -46,6 +49,17 @@ def suits_kubernetes(component: str, wanted: str, kubernetes: str) -> Iterator[F
             f"{component} {wanted} supports Kubernetes {span}, not {kubernetes}",
             f"Choose a {setting_of(component)} and a kubernetes_version that go together.",
         )
+
+
+def is_listed(component: str, version: str) -> bool:
+    return (component, *numbers(version)[:2]) in _KUBERNETES
+
+
+def is_outgrown(component: str, version: str, kubernetes_minor: int) -> bool:
+    """Whether the add-on's support is known to end before this minor of Kubernetes."""
+    major, minor, _ = numbers(version)
+    _, last = _KUBERNETES.get((component, major, minor), (0, None))
+    return last is not None and last < kubernetes_minor
 
 
 def setting_of(component: str) -> str:

@@ -9,6 +9,7 @@ from pyinfra_kubevirt.host.role import Role
 
 # isort: split
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 
 from gevent.pool import Pool
 from pyinfra.api.host import Host
@@ -16,6 +17,7 @@ from pyinfra.api.state import State
 
 from pyinfra_kubevirt.checks.chain import Link
 from pyinfra_kubevirt.cli.backup_age import BackupAges, read_backup_ages
+from pyinfra_kubevirt.cluster.support import support_lasts
 from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.kube.client import Client
@@ -45,6 +47,13 @@ class SeenHost:
     cluster: ClusterState | Link
     """The link says why the cluster was not read."""
     backups: BackupAges = field(default_factory=BackupAges)
+
+    @property
+    def support_warnings(self) -> list[Finding]:
+        """A cluster that someone else built has that vendor's dates, so it gets none."""
+        if not (self.settings.builds_cluster and isinstance(self.cluster, ClusterState)):
+            return []
+        return list(support_lasts(self.cluster.nodes, datetime.now(UTC).date()))
 
 
 def read_hosts(run: State) -> list[SeenHost]:

@@ -38,6 +38,9 @@ def _diagnose(seen: SeenHost, speaks_for_cluster: bool) -> Diagnosis:
         links = unseen((*HOST_LINKS, *CLUSTER_LINKS), "the host was not reached")
         return Diagnosis(seen.host.name, {"connection": Link(seen.state.findings), **links})
     diagnosis = diagnose_host(seen.host.name, seen.state, seen.settings, seen.cluster)
+    if warnings := seen.support_warnings:
+        cluster = diagnosis.links["cluster"].adding(warnings)
+        diagnosis = replace(diagnosis, links={**diagnosis.links, "cluster": cluster})
     if seen.backups.findings:
         disks = diagnosis.links["disk"].adding(seen.backups.findings)
         diagnosis = replace(diagnosis, links={**diagnosis.links, "disk": disks})

@@ -16,7 +16,7 @@ from pyinfra_kubevirt.cli.hosts import SeenHost, read_hosts
 from pyinfra_kubevirt.cli.options import data_option, json_option, limit_option
 from pyinfra_kubevirt.cli.report import aligned, finding_as_json
 from pyinfra_kubevirt.cli.status_rows import card_rows, guest_rows, node_rows
-from pyinfra_kubevirt.findings import Finding, Refusal
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.gpu.providers import View
 from pyinfra_kubevirt.guests.copies.manifest import time_shown
 from pyinfra_kubevirt.objects import Object
@@ -60,12 +60,14 @@ def _cluster(roster: Roster, hosts: Sequence[SeenHost]) -> Object:
     for guest, taken in (pair for seen in hosts for pair in seen.backups.newest.items()):
         for row in (row for row in guests if row["name"] == guest):
             row["last_backup"] = taken.astimezone(UTC).isoformat() if taken else None
+    warnings = dict.fromkeys(each for seen in hosts for each in seen.support_warnings)
     return {
         "name": roster.control_plane.name,
         "nodes": nodes,
         "cards": [row for view in views for row in card_rows(view)],
         "guests": guests,
         "problems": problems,
+        "warnings": list(map(finding_as_json, warnings)),
     }
 
 
@@ -100,6 +102,9 @@ def _as_text(cluster: Object) -> Iterator[str]:
     for heading, cells in tables.items():
         if rows := [[cell or "-" for cell in row] for row in cells]:
             yield "\n".join(aligned([heading, *rows]))
+    for each in cluster["warnings"]:
+        finding = Finding(each["code"], each["problem"], each["remedy"], Severity.WARNING)
+        yield click.style(str(finding), fg="yellow")
     for each in cluster["problems"]:
         finding = Finding(each["code"], each["problem"], each["remedy"])
         yield click.style(f"{each['host']}: {finding}", fg="red")

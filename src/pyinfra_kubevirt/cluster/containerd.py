@@ -45,7 +45,8 @@ def configuration(existing: File | None, settings: Settings) -> File:
 
 def pause_image(settings: Settings) -> str:
     minor = int(settings.kubernetes_version.split(".")[1])
-    return f"{settings.kubernetes_image_repository}/pause:{'3.10' if minor < 34 else '3.10.1'}"
+    tag = "3.10" if minor < 34 else "3.10.1" if minor < 36 else "3.10.2"
+    return f"{settings.kubernetes_image_repository}/pause:{tag}"
 
 
 def uses_systemd_cgroups(dump: str) -> bool:

@@ -18,9 +18,13 @@ def repository_url(settings: Settings) -> str:
 
 
 def is_release(package_version: str, release: str) -> bool:
-    """Whether a package such as 1.35.0~rc.1-1.1 holds a release such as v1.35.0-rc.1."""
+    return release_of(package_version) == release
+
+
+def release_of(package_version: str) -> str:
+    """Return the release in a package: 1.35.0~rc.1-1.1 holds v1.35.0-rc.1."""
     upstream = package_version.rpartition("-")[0] or package_version
-    return f"v{upstream.split(':')[-1].replace('~', '-')}" == release
+    return f"v{upstream.split(':')[-1].replace('~', '-')}"
 
 
 def at_release(installed: Mapping[str, Package], release: str) -> dict[str, Package]:

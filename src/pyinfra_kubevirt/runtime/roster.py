@@ -36,6 +36,10 @@ class Roster:
         self.rebooting, self.placing = RLock(), RLock()
         self.lost_in_reboot: str | None = None
         """A host whose turn it was, and that did not come back."""
+        self.failed_upgrade: str | None = None
+        """A worker whose upgrade has failed in this run."""
+        self.installed_versions: dict[str, str] = {}
+        """By setting, the versions seen so far. They hold where the inventory gives none."""
         self.homes: dict[bool, Homes] = {}
         """Where each guest lives, as the preview found (True) and as the real run did."""
         self.stage_settings: dict[str, tuple[Host, Settings]] = {}

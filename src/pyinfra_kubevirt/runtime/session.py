@@ -86,12 +86,21 @@ class Session:
 
     @property
     def settings(self) -> Settings:
-        """The running stage's settings, or the host's data for an operation used alone."""
+        """The running stage's settings, or the host's data for an operation used alone.
+
+        A version that they leave unset is the installed one, once a step has noted that.
+        """
         given: Settings | None = self.host.get_deploy_data().get(SETTINGS_KEY)
         if given is None and not is_in_operation(self.host):
             # Another host is asking, between our operations.
             given = self.last_settings
-        return given or Settings.from_data(self.host.data.dict())
+        given = given or Settings.from_data(self.host.data.dict())
+        installed = {
+            key: version
+            for key, version in self.roster.installed_versions.items()
+            if key not in given.model_fields_set and getattr(given, key) != version
+        }
+        return given.model_copy(update=installed) if installed else given
 
     @property
     def sees_host(self) -> bool:
@@ -315,6 +324,9 @@ class Session:
         self.host.log(runnable(message))
 
     def _connect(self) -> Client:
+        if self.is_planned("certificate-expired"):
+            problem = "the cluster's certificates have expired"
+            raise Refusal.of("certificate-expired", problem, "Run deploys/site.py.")
         if self.settings.builds_cluster and self.is_planned("cluster-absent"):
             raise Refusal.of("cluster-absent", "there is no cluster yet", "Run stage 02.")
         return open_cluster(

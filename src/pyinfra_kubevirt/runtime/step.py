@@ -32,6 +32,9 @@ from pyinfra_kubevirt.stage_commands import runnable
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., object])
 
+UNFORESEEABLE = "unforeseeable"
+"""A step plans this code if the rest of the preview depends on what that step will find."""
+
 # Each operation that one host does for all, and whether a worker may be that host.
 _SHARED: dict[object, bool] = {}
 
@@ -113,6 +116,8 @@ def _as_operation(
             return
 
         def perform() -> Iterator[PyinfraCommand]:
+            if session.previewing and session.is_planned(UNFORESEEABLE):
+                raise Refusal.of(UNFORESEEABLE, "an earlier step decides what this one does", "")
             if changes and not session.previewing:
                 session.lock_host()
             yield from _announced(session, function(session, *args, **kwargs))

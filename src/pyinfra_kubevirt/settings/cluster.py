@@ -28,6 +28,7 @@ KubeadmKind = Literal[
     "ClusterConfiguration",
     "KubeletConfiguration",
     "KubeProxyConfiguration",
+    "UpgradeConfiguration",
 ]
 
 
@@ -82,7 +83,8 @@ class KubernetesSettings(Section):
 
     kubernetes_version: Version = Field(
         "v1.35.10",
-        description="The Kubernetes version to install. apt holds its packages at that version.",
+        description="The Kubernetes version to install, or to upgrade to. If unset, the one that "
+        "is installed, and the default on a new cluster. The same goes for each add-on's version.",
     )
     kubernetes_apt_url: Url | None = Field(
         None,
