@@ -3,6 +3,7 @@
 import time
 from base64 import b64encode
 from collections.abc import Collection
+from datetime import UTC, datetime
 from shlex import quote
 
 from pyinfra_kubevirt import yamlio
@@ -32,13 +33,15 @@ def renewed(session: Session) -> Steps:
     if not _is_ours_to_renew(session):
         return
     seen = node_state(session).certificates
+    due, expired = seen.first_end(LEAVES, plan.notice(session.settings)), seen.first_end(LEAVES)
+    if due or seen.kubelet_has_lapsed:
+        session.judge(plan.clock_faults(seen, datetime.now(UTC)))
     if end := seen.first_end(AUTHORITIES):
         raise Refusal.of(
             "certificate-expired",
-            f"by the host's clock, a certificate authority expired on {end:%Y-%m-%d}",
-            f"Check the clock. {REPLACE_AUTHORITY}",
+            f"a certificate authority of the cluster expired on {end:%Y-%m-%d}",
+            REPLACE_AUTHORITY,
         )
-    due, expired = seen.first_end(LEAVES, plan.notice(session.settings)), seen.first_end(LEAVES)
     restarted = {each.name for each in (seen.containers if due else seen.outdated_containers)}
     actions = []
     if due:
@@ -79,6 +82,7 @@ def worker_admitted(session: Session) -> Steps:
     if not (is_member and state.cluster.kubelet_name == session.node_name):
         return
     if theirs.certificates.can_sign:
+        session.judge(plan.clock_faults(state.certificates, datetime.now(UTC)))
         session.plan(*_LAPSED)
         yield Change(f"{_replacing(session)}; guests keep running")
         _replace_kubelet_certificate(session)

@@ -2,13 +2,14 @@
 
 import re
 from base64 import b64decode
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 import yaml
 
 from pyinfra_kubevirt.cluster import kubeadm
+from pyinfra_kubevirt.findings import Finding
 from pyinfra_kubevirt.objects import Object, dig
 from pyinfra_kubevirt.settings import Settings
 
@@ -39,6 +40,8 @@ READERS = {
 KUBELET_CERTIFICATE = "/var/lib/kubelet/pki/kubelet-client-current.pem"
 
 _NOTICE = timedelta(days=90)
+# kubeadm dates a certificate back by this much.
+_TOLERANCE = timedelta(minutes=5)
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
@@ -96,6 +99,17 @@ def notice(settings: Settings) -> timedelta:
     parts = re.findall(r"(\d+(?:\.\d+)?)([hms])", str(period or ""))
     seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
     return timedelta(seconds=min(_NOTICE.total_seconds(), seconds / 4)) if seconds else _NOTICE
+
+
+def clock_faults(seen: Certificates, controller_time: datetime) -> Iterator[Finding]:
+    """Yield a finding if a certificate that the host signs now would not be valid yet."""
+    if seen.now and seen.now > controller_time + _TOLERANCE:
+        yield Finding(
+            "clock-ahead",
+            f"certificates look due, but the host's clock says {seen.now:%Y-%m-%d %H:%M} UTC and "
+            f"the controller's {controller_time:%Y-%m-%d %H:%M}, so none was renewed",
+            "Correct the clock that is wrong; see `timedatectl`. Then run again.",
+        )
 
 
 def signing_documents(settings: Settings, address: str, version: str) -> list[Object]:

@@ -42,6 +42,12 @@ def test_a_restart_is_owed_to_a_container_older_than_its_certificate(written, is
     assert bool(seen.outdated_containers) == is_owed
 
 
+@pytest.mark.parametrize(("minutes", "is_refused"), [(-60, False), (4, False), (6, True)])
+def test_a_clock_that_is_ahead_signs_nothing(minutes, is_refused):
+    seen = Certificates(NOW + timedelta(minutes=minutes))
+    assert any(certificates.clock_faults(seen, NOW)) == is_refused
+
+
 def test_an_external_authority_cannot_sign():
     ends = {"pki/ca.crt": NOW, "pki/etcd/ca.crt": NOW}
     assert not Certificates(NOW, ends, {"pki/etcd/ca.key": NOW}).can_sign
