@@ -7,6 +7,7 @@ from pyinfra_kubevirt.operations.guests import (
     endpoints,
     grow_disks,
     hardware,
+    service_state,
     services,
     system_disks,
 )
@@ -19,6 +20,7 @@ from pyinfra_kubevirt.settings import Settings
 def windows_vm(settings: Settings) -> None:
     """Stage 07: copy each guest a disk from its golden volume, and boot it with its cards."""
     create.configured(name="A guest is configured")
+    service_state.respected(name="A host that is out of service keeps its guests off")
     verify.host_and_guests(
         name="Cards are on their driver, and the guests fit", checks=(*BINDING, *WORKSTATION)
     )

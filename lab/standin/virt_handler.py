@@ -7,7 +7,8 @@ from pathlib import Path
 
 from lab.standin.api import Object
 from lab.standin.cluster import Cluster
-from lab.standin.machine import Devices, Machine, driver_of, group_of, id_of
+from lab.standin.domains import Domains
+from lab.standin.machine import Devices, Machine, RealMachine, driver_of, group_of, id_of
 from lab.standin.objects import dig, labels_of, name_of, uid_of
 from lab.standin.operators import kubevirt_configuration
 
@@ -86,6 +87,7 @@ class VirtHandler:
         self._heartbeats: dict[str, float] = {}
         self._offered: dict[str, set[str]] = {name: set() for name in machines}
         self._versions: dict[str, list[str]] = {}
+        self._domains = Domains(cluster)
 
     def reconcile(self, node: Object) -> None:
         cluster, name = self.cluster, name_of(node)
@@ -99,6 +101,8 @@ class VirtHandler:
                 machine.withdraw(self._offered[name].pop())
         if pod is None:
             return
+        if isinstance(machine, RealMachine):
+            self._domains.reconcile()
         versions = [kubevirt["metadata"]["resourceVersion"] for kubevirt in cluster.all("KubeVirt")]
         is_due = time.monotonic() >= self._heartbeats[name]
         if is_due or versions != self._versions.get(name):

@@ -20,8 +20,9 @@ from pyinfra_kubevirt.gpu.providers.availability import (
 from pyinfra_kubevirt.gpu.providers.choice import card_offers, functions_with, request_for
 from pyinfra_kubevirt.guests.check_running import driver_after, driver_during
 from pyinfra_kubevirt.host.pci import PciDevice
-from pyinfra_kubevirt.objects import Ref
+from pyinfra_kubevirt.objects import Ref, merged
 from pyinfra_kubevirt.objects.labels import managed, namespace
+from pyinfra_kubevirt.objects.maintenance import PAST_THE_CORDON, absence_of
 from pyinfra_kubevirt.operations.common.converge import KUBEVIRT, converge, require
 from pyinfra_kubevirt.operations.common.ownership import claimable
 from pyinfra_kubevirt.operations.gpu import proof_guest as guest
@@ -137,6 +138,8 @@ def _prove(session: Session, view: View, node: str, offer: Offer, count: int) ->
     model = next(iter(provider.units(view, offer).values()), None)
     script = manifests.guest_script(offer.pci_id, _bars(view, model), nonce, functions)
     request = request_for(view, offer, 1)
+    if absence_of(session.cluster.get(Ref("v1", "Node", node))):
+        request = merged(request, PAST_THE_CORDON)
     instances = [manifests.instance(settings, node, n, request, script) for n in range(count)]
     can_go_stale = provider.is_virt_handler and view.host.is_seen and not provider.divides_cards
     expected = provider.units(view, offer) if can_go_stale else None

@@ -15,6 +15,7 @@ from pyinfra_kubevirt.objects.cluster import full_name, is_live
 from pyinfra_kubevirt.objects.labels import KUBEVIRT_API
 from pyinfra_kubevirt.objects.run_state import is_stopped
 from pyinfra_kubevirt.objects.status import Status, progressing, ready
+from pyinfra_kubevirt.operations.guests import service_state
 from pyinfra_kubevirt.operations.guests.power import (
     is_owed_a_start,
     keep_promise,
@@ -72,8 +73,7 @@ def shut_down_guests(session: Session) -> list[Ref]:
         if vm := client.get(Ref(KUBEVIRT_API, "VirtualMachine", ref.name, ref.namespace)):
             machines.append((vm, is_stopped(vm, vmi)))
         else:
-            problem = f"{ref} has no VirtualMachine, so it would not come back from the reboot"
-            session.judge([Finding("guest-unmanaged", problem, "Shut it down, then run again.")])
+            session.judge([unmanaged(ref, "the reboot")])
     for vm, is_going_anyway in machines:
         if not is_going_anyway and Ref.of(vm) not in _kept_off(session):
             promise_start(client, vm)
@@ -83,6 +83,11 @@ def shut_down_guests(session: Session) -> list[Ref]:
     findings = (finding for each in shutdowns for finding in each.findings)
     session.judge(replace(finding, severity=Severity.WARNING) for finding in findings)
     return refs
+
+
+def unmanaged(instance: Ref, occasion: str) -> Finding:
+    problem = f"{instance} has no VirtualMachine, so it would not come back from {occasion}"
+    return Finding("guest-unmanaged", problem, "Shut it down, then run again.")
 
 
 def _lives_elsewhere(session: Session, vm: Ref) -> bool:
@@ -101,7 +106,7 @@ def _owed(
 ) -> list[Ref]:
     """Return the VMs that are owed a start, apart from those that are not this step's to start."""
     listed = session.objects.list(KUBEVIRT_API, "VirtualMachine")
-    if not (owed := list(filter(is_owed_a_start, listed))):
+    if not (owed := list(filter(is_owed_a_start, listed))) or service_state.absence(session):
         return []
     held = _kept_off(session) + ([] if are_redefined else _outdated(session, owed))
     # Another host may be holding its own guests off while it changes its hardware.

@@ -15,7 +15,7 @@ from pyinfra_kubevirt.objects.cluster import volume_node
 from pyinfra_kubevirt.objects.labels import CDI_API
 from pyinfra_kubevirt.operations.disks import kept
 from pyinfra_kubevirt.operations.disks.volumes import golden_name
-from pyinfra_kubevirt.operations.guests import capacity
+from pyinfra_kubevirt.operations.guests import capacity, service_state
 from pyinfra_kubevirt.operations.guests.undeclared import settings_by_host
 from pyinfra_kubevirt.runtime import Session
 from pyinfra_kubevirt.settings.agreement import namesakes
@@ -23,14 +23,22 @@ from pyinfra_kubevirt.settings.guests import Guest
 
 
 def guests_here(session: Session) -> tuple[Guest, ...]:
-    """Return the guests that live on this host. The first call places those of the cluster."""
+    """Return the guests that live on this host. The first call places those of the cluster.
+
+    Site sees none on a host that is out of service, and so neither changes nor starts any.
+    """
     homes = _homes(session)
+    if service_state.is_passed_over(session):
+        return ()
     declared = session.settings.declared_guests
     return tuple(guest for guest in declared if homes.get(guest.name) == session.host.name)
 
 
 def guests_meant_to_run(session: Session) -> list[Guest]:
     """Return this host's guests apart from those that are kept off, which are named in the log."""
+    if service_state.absence(session):
+        session.log("The guests are left out, because this host is out of service")
+        return []
     for guest in (each for each in guests_here(session) if each.is_kept_off):
         session.log(f"Guest {guest.name} is left out, because its state in the settings is stopped")
     return [guest for guest in guests_here(session) if not guest.is_kept_off]

@@ -11,7 +11,7 @@ from pyinfra_kubevirt.objects.cluster import devices_asked, is_live
 from pyinfra_kubevirt.objects.run_state import stays_off
 from pyinfra_kubevirt.objects.status import explained
 from pyinfra_kubevirt.operations.disks import record
-from pyinfra_kubevirt.operations.guests import capacity, hardware, power
+from pyinfra_kubevirt.operations.guests import capacity, hardware, power, service_state
 from pyinfra_kubevirt.operations.guests.placement import guests_here
 from pyinfra_kubevirt.remote.survey import survey_guests
 from pyinfra_kubevirt.runtime import Change, Session, Steps
@@ -23,6 +23,7 @@ def start_guest(session: Session, ref: Ref) -> Steps:
     if is_true(vmi, "Paused"):
         raise Refusal(_paused(ref, vmi))
     if _needs_a_start(vm, vmi):
+        service_state.require_in_service(session)
         require_free_cards(session, vm)
         yield from hardware.ready_to_start(session, vm)
         _require_room(session, ref)
@@ -53,6 +54,7 @@ def start_if_off(session: Session, ref: Ref) -> Steps:
 def stop_guest(session: Session, ref: Ref) -> Steps:
     """Shut a guest down unless it is off, and wait until it has let go of its cards."""
     vm, vmi = _read(session, ref)
+    yield from service_state.cancel_return(session, ref)
     if stays_off(vm, vmi) and not power.is_owed_a_start(vm) and not (vmi and is_live(vmi)):
         return
     require_unpaused(session, ref, vmi)

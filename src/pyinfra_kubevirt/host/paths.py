@@ -46,6 +46,12 @@ KUBELET_POLICY = f"{KUBELET_POLICY_FOLDER}/dedicated-cpus.conf"
 KUBELET_POLICY_DROP_IN = "/etc/systemd/system/kubelet.service.d/30-pyinfra-kubevirt-cpus.conf"
 CPUS_AND_PAGES = "/etc/tmpfiles.d/pyinfra-kubevirt.conf"
 
+SHUTDOWN_UNIT = "pyinfra-kubevirt-shutdown"
+SHUTDOWN_SERVICE = f"/etc/systemd/system/{SHUTDOWN_UNIT}.service"
+SHUTDOWN_SCRIPT = f"/usr/local/sbin/{SHUTDOWN_UNIT}"
+# systemd applies this folder to every scope whose name begins so, which is every container's.
+SHUTDOWN_ORDER = "/etc/systemd/system/cri-containerd-.scope.d/pyinfra-kubevirt.conf"
+
 BRIDGE_RECORD = f"{STATE}/bridge.json"
 # Read in order of name, so this comes after the file that defines the bridge's port.
 NETPLAN_BRIDGE = "/etc/netplan/zz-pyinfra-kubevirt.yaml"
@@ -82,6 +88,9 @@ MANAGED = (
     KUBELET_POLICY,
     KUBELET_POLICY_DROP_IN,
     CPUS_AND_PAGES,
+    SHUTDOWN_SERVICE,
+    SHUTDOWN_SCRIPT,
+    SHUTDOWN_ORDER,
     BRIDGE_RECORD,
     NETWORK_UNDO,
 )

@@ -40,6 +40,22 @@ class HostSettings(Section):
         900, description="Seconds to wait for a host to come back from a reboot."
     )
     wait_timeout: Positive = Field(900, description="Seconds to wait for anything in the cluster.")
+    # systemd itself cuts a shutdown short after 30 minutes.
+    host_shutdown_grace: Positive = Field(
+        600,
+        le=1500,
+        description="Seconds for which a `reboot` or `poweroff` of the host waits for its guests "
+        "to shut down. At most 1500.",
+    )
+    take_out_of_service: Many[Text] = Field(
+        (),
+        description="The inventory hosts whose guests `deploys/maintenance.py` shuts down and "
+        "keeps off.",
+    )
+    put_in_service: Many[Text] = Field(
+        (),
+        description="The inventory hosts whose guests `deploys/maintenance.py` starts again.",
+    )
     confirm_reset: Many[Text] = Field(
         (),
         description="The inventory hosts from which `deploys/reset.py` may remove what the stages "
@@ -53,6 +69,13 @@ class HostSettings(Section):
     waived_findings: Many[Word] = Field(
         (), description="The codes of findings to treat as warnings instead of errors."
     )
+
+    @field_validator("put_in_service")
+    @classmethod
+    def _goes_one_way(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if both := [name for name in names if name in info.data.get("take_out_of_service", ())]:
+            raise ValueError(f"take_out_of_service names {', '.join(both)} too")
+        return names
 
 
 class GpuSettings(Section):
