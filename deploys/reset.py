@@ -5,6 +5,7 @@ from pyinfra.context import ctx_host
 from pyinfra_kubevirt.operations.cluster import shutdown_guard
 from pyinfra_kubevirt.operations.disks import kept
 from pyinfra_kubevirt.operations.host import bridge, network_change
+from pyinfra_kubevirt.operations.maintenance import kernel_default
 from pyinfra_kubevirt.operations.reset import keep_disks, leave_cluster, restore_host
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
@@ -26,6 +27,7 @@ def reset(settings: Settings) -> None:
     leave_cluster.cluster_removed(name="The cluster is gone")
     shutdown_guard.disabled(name="A shutdown of the host no longer waits for guests")
     restore_host.huge_pages_freed(name="The guests' huge pages are free")
+    kernel_default.released(name="GRUB boots the newest kernel again")
     restore_host.files_restored(name="The host's files are as they were before the install")
     restore_host.packages_removed(name="Packages that this library installed are gone")
     restore_host.binding_removed(name="The next boot leaves the cards to the host")
