@@ -6,7 +6,13 @@ from pyinfra_kubevirt.deploys._certificates import keep_certificates_valid
 from pyinfra_kubevirt.deploys._platforms import replaceable
 from pyinfra_kubevirt.host.role import Role
 from pyinfra_kubevirt.operations import kubeadm
-from pyinfra_kubevirt.operations.cluster import containerd, control_plane, node, packages
+from pyinfra_kubevirt.operations.cluster import (
+    containerd,
+    control_plane,
+    node,
+    packages,
+    shutdown_guard,
+)
 from pyinfra_kubevirt.operations.site import preconditions
 from pyinfra_kubevirt.runtime import Session, run_as_file, stage
 from pyinfra_kubevirt.runtime.roster import role_of
@@ -32,7 +38,7 @@ def before_init(settings: Settings) -> None:
     packages.prerequisites(name="curl and containerd are installed")
     containerd.configured(name="containerd is set up for Kubernetes")
     packages.repository(name="apt trusts the Kubernetes repository")
-    packages.kubernetes(name=f"Kubernetes {settings.kubernetes_version} is installed and held")
+    packages.kubernetes(name="The packages of Kubernetes are installed and held")
 
 
 def after_init(settings: Settings) -> None:
@@ -42,6 +48,7 @@ def after_init(settings: Settings) -> None:
     if role_of(ctx_host.get()) is Role.WORKER:
         kubeadm.join(name="The host is a node of the cluster")
     control_plane.takes_pods(name="The node takes pods")
+    shutdown_guard.installed(name="A shutdown of the host waits for its guests")
 
 
 run_as_file(__name__, kubernetes)

@@ -33,7 +33,8 @@ echo '# packages'
 dpkg-query -W -f '${{Package}} ${{Version}} ${{Status}}\\n' containerd containerd.io \\
     {join(packages.PREREQUISITES + packages.KUBERNETES)}
 echo '# dpkg-journal'; ls /var/lib/dpkg/updates
-echo '# services'; systemctl show -p Id,UnitFileState,ActiveState containerd kubelet
+echo '# services'
+systemctl show -p Id,UnitFileState,ActiveState containerd kubelet {paths.SHUTDOWN_UNIT}
 echo '# programs'; for program in containerd dockerd kubeadm; do command -v $program; done
 echo '# times'; stat -L -c '%n %.9Y' {SOCKET} {join(paths.READ_BY_CONTAINERD)}
 echo '# untrusted'

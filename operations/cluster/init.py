@@ -11,6 +11,7 @@ from pyinfra_kubevirt.host import paths
 from pyinfra_kubevirt.host.files import File, without_tokens
 from pyinfra_kubevirt.host.record import ClusterEntry
 from pyinfra_kubevirt.objects import Ref, dig
+from pyinfra_kubevirt.operations.cluster.installed_version import note_kubernetes
 from pyinfra_kubevirt.operations.cluster.node import kubelet_runs, node_state, note_service
 from pyinfra_kubevirt.operations.common import files
 from pyinfra_kubevirt.remote.shell import ConnectionLost
@@ -41,6 +42,7 @@ def init(session: Session) -> Steps:
 
         kubeadm.init(name="Create the cluster")
     """
+    note_kubernetes(session)
     state = node_state(session)
     documents = kubeadm.documents(session.settings, session.node_name)
     session.judge(kubeadm.conflicts(state.cluster, documents))

@@ -12,6 +12,7 @@ from pyinfra_kubevirt.host import paths
 from pyinfra_kubevirt.host.files import without_tokens
 from pyinfra_kubevirt.host.record import ClusterEntry
 from pyinfra_kubevirt.objects import Object, Ref
+from pyinfra_kubevirt.operations.cluster.installed_version import note_kubernetes
 from pyinfra_kubevirt.operations.cluster.node import kubelet_runs, node_state, note_service
 from pyinfra_kubevirt.operations.common import files
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
@@ -56,6 +57,7 @@ def join(session: Session) -> Steps:
             f"{session.host.name} is not in the group workers, so it has no cluster to join",
             "Put the host in the group workers, and its control plane in the group control_plane.",
         )
+    note_kubernetes(session)
     session.judge(obstacles(session))
     state, cluster = node_state(session), node_state(session.control_plane).cluster
     if not (state.has_kubeadm or session.is_planned("kubeadm-absent")):

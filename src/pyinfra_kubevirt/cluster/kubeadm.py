@@ -236,7 +236,7 @@ def version_conflicts(
         yield Finding(
             "kubernetes-version-differs",
             f"{who} runs Kubernetes {running}, and the settings ask for {wanted}",
-            f"Set kubernetes_version to {running}. To change it, upgrade with `kubeadm upgrade`, "
-            "one minor at a time, and then set the new version.",
+            f"To upgrade, run deploys/upgrade.py. Otherwise set kubernetes_version to {running}, "
+            "or leave it unset.",
             is_waivable=False,
         )
