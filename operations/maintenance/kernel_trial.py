@@ -13,6 +13,7 @@ from pyinfra_kubevirt.gpu.providers.choice import card_offers
 from pyinfra_kubevirt.host.kernels import Kernel
 from pyinfra_kubevirt.kube.wait import wait_until
 from pyinfra_kubevirt.objects import Ref, dig
+from pyinfra_kubevirt.objects.maintenance import absence_of
 from pyinfra_kubevirt.objects.readiness import status_of
 from pyinfra_kubevirt.objects.status import Status, progressing
 from pyinfra_kubevirt.operations.cluster import apt_runs
@@ -75,11 +76,13 @@ def _guests_to_stop(session: Session, new: Kernel, *, is_booted: bool) -> list[s
         raise Refusal.of("reboot-not-allowed", problem, f"Fix {lost}, then run again.")
     if not is_booted:
         require(session, KUBEVIRT)
-        if dig(session.cluster.get(_node(session)), "spec", "unschedulable"):
+        node = session.cluster.get(_node(session))
+        # A proof guest gets past the cordon of deploys/maintenance.py, but not past another's.
+        if dig(node, "spec", "unschedulable") and not absence_of(node):
             raise Refusal.of(
                 "node-cordoned",
                 f"node {session.node_name} is cordoned, so no guest could prove its cards",
-                "Put the host back in service, and run again.",
+                f"When its maintenance is over: kubectl uncordon {session.node_name}",
             )
     guests = reboot.guests_on_host(session)
     if hindrances := reboot.hindrances_to_reboot(session, guests):

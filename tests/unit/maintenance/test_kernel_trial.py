@@ -1,0 +1,89 @@
+"""What a trial decides when the host misbehaves in ways that the lab does not stage."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.operations.maintenance import kernel_trial
+
+OLD, NEW = SimpleNamespace(release="old"), SimpleNamespace(release="new")
+
+
+class Host:
+    """GRUB's one-time choice, and a new kernel with the given flaw."""
+
+    def __init__(self, flaw, running):
+        self.flaw, self.running = flaw, running
+        self.default, self.once, self.events = "old", None, []
+
+    def choose_trial(self, session):
+        self.once = "new"
+
+    def make_default(self, session, kernel):
+        self.default, self.once = kernel.release, None
+
+    def disarm(self, session):
+        self.once = None
+
+    def reboot(self, session, old):
+        if self.flaw == "stays up":
+            raise Refusal.of("apt-locked", "apt is busy", "Wait.")
+        self.running, self.once = self.once or self.default, None
+        self.events.append(f"boot {self.running}")
+        if self.flaw == "hangs":
+            session.roster.lost_in_reboot = "gpu1"
+            raise Refusal.of("reboot-timeout", "no answer", "Reset it.")
+        if self.flaw == "panics":
+            self.running = self.default
+
+    def prove(self, session):
+        if self.flaw == "crashes later":
+            self.running = self.default
+        if self.flaw == "card is dead" or (self.flaw, self.running) == ("loses the card", "new"):
+            raise Refusal.of("not-advertised", "no card", "Look.")
+        self.events.append(f"prove {self.running}")
+        return ()
+
+    def start(self, session, guests=()):
+        self.events.append("start")
+        return ()
+
+
+@pytest.mark.parametrize(
+    ("flaw", "running", "default", "codes", "events"),
+    [
+        ("", "old", "new", "", "boot new, prove new, start"),
+        ("", "new", "new", "", "prove new, start"),
+        ("loses the card", "old", "old", "kernel-rejected", "boot new, boot old, prove old, start"),
+        ("loses the card", "new", "old", "kernel-rejected", "boot old, prove old, start"),
+        ("panics", "old", "old", "kernel-rejected", "boot new, prove old, start"),
+        ("crashes later", "old", "old", "kernel-rejected", "boot new, prove old, prove old, start"),
+        ("card is dead", "new", "old", "kernel-rejected not-advertised", "boot old, start"),
+        ("hangs", "old", "old", "reboot-timeout", "boot new"),
+        ("stays up", "old", "old", "apt-locked", "start"),
+    ],
+)
+def test_only_a_proof_on_the_new_kernel_makes_it_the_default(
+    monkeypatch, flaw, running, default, codes, events
+):
+    host, session = Host(flaw, running), Mock()
+    session.roster.lost_in_reboot = None
+    session.fact.return_value.qemu_processes = 0
+    for name, stand_in in {
+        "kernel_default": host,
+        "running": lambda _: host.running,
+        "_reboot": host.reboot,
+        "_proven": host.prove,
+        "_start": host.start,
+        "resume_guests": host.start,
+    }.items():
+        monkeypatch.setattr(kernel_trial, name, stand_in)
+    found = []
+    try:
+        list(kernel_trial._trial(session, OLD, NEW, ["vms/windows"]))
+    except Refusal as refusal:
+        found = [each.code for each in refusal.findings]
+    assert (host.default, host.once, found) == (default, None, codes.split())
+    assert host.events == events.split(", ")
