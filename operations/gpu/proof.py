@@ -23,6 +23,7 @@ from pyinfra_kubevirt.host.pci import PciDevice
 from pyinfra_kubevirt.objects import Ref, merged
 from pyinfra_kubevirt.objects.labels import managed, namespace
 from pyinfra_kubevirt.objects.maintenance import PAST_THE_CORDON, absence_of
+from pyinfra_kubevirt.operations.common.bundles import note_kubevirt
 from pyinfra_kubevirt.operations.common.converge import KUBEVIRT, converge, require
 from pyinfra_kubevirt.operations.common.ownership import claimable
 from pyinfra_kubevirt.operations.gpu import proof_guest as guest
@@ -82,6 +83,7 @@ def prove_cards(session: Session) -> Steps:
             )
         return
     require(session, KUBEVIRT)
+    note_kubevirt(session)
     first = view_of(session, survey_guests)
     unproven = [
         (offer, node)
