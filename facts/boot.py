@@ -17,7 +17,7 @@ class BootSetup(FactBase[BootState]):
     default = BootState
 
     def command(self) -> str:
-        return script("boot")
+        return script("dracut", "boot")
 
     def process(self, output: Iterable[str]) -> BootState:
         seen = sections(output)
@@ -28,6 +28,7 @@ class BootSetup(FactBase[BootState]):
         return BootState(
             has_grub="grub-mkconfig" in programs and bool(seen["grub"]),
             has_initramfs_tools="mkinitramfs" in programs,
+            uses_dracut=bool(seen["dracut"]),
             grub_environment="\n".join(seen["grubenv"]),
             entry=next_boot("\n".join(seen["grub"]), "\n".join(seen["grubenv"])),
             newest_release=next((x.partition("initrd.img-")[2] for x in seen["newest"]), None),
@@ -48,10 +49,13 @@ class InitramfsBinding(FactBase[str]):
     default = str
 
     def command(self, image: str) -> str:
+        # lsinitramfs prints names. dracut's lsinitrd prints lines like those of `ls -l`.
+        names = r"s/ -> .*//; s/.* //; s,^(squashfs|erofs)-root/,,"
         return (
-            f"listing=$(lsinitramfs {quote(image)} 2>/dev/null) || {{ echo unreadable; exit; }}\n"
+            f"listing=$(lsinitramfs {quote(image)} 2>/dev/null) ||\n"
+            f"    listing=$(lsinitrd {quote(image)} 2>/dev/null) || {{ echo unreadable; exit; }}\n"
             "printf '%s\\n' \"$listing\" | "
-            f"sed -n -e 's|^{paths.INITRAMFS_WITNESS}/||p' -e '/^init$/p'; echo listed"
+            f"sed -En '{names}; s,^{paths.INITRAMFS_WITNESS}/,,p; /^init$/p'; echo listed"
         )
 
     def process(self, output: Iterable[str]) -> str:

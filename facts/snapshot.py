@@ -39,7 +39,7 @@ class HostSnapshot(FactBase[HostState]):
 
     def command(self, inventory_name: str = "", role: Role = Role.ALONE) -> str:
         self._inventory_name, self._role = inventory_name, role
-        return script("pci", "mdev", "residue", "surroundings", "workstation", "snapshot")
+        return script("pci", "mdev", "residue", "surroundings", "workstation", "dracut", "snapshot")
 
     def process(self, output: Iterable[str]) -> HostState:
         seen = sections(output)
@@ -91,8 +91,9 @@ class HostSnapshot(FactBase[HostState]):
             holders=usage.holders(devices),
             uses=usage.uses(),
             root_is_encrypted=usage.root_is_encrypted(),
+            uses_dracut=bool(seen["dracut"]),
             boot_files=tuple(_boot_files(seen)),
-            started=frozenset(seen["started"]),
+            started=frozenset(path for path in seen["started"] if _is_in_use(seen, path)),
             recorded=_recorded(seen["record"]),
             routes=tuple(_routes(seen["routes"])),
             interface_addresses=tuple(_addresses(seen["addresses"])),
@@ -130,7 +131,14 @@ def _framebuffers(lines: list[str]) -> Iterator[tuple[str, range]]:
 def _boot_files(seen: Sections) -> Iterator[BootFile]:
     for path, lines in _by_file(seen["boot files"]).items():
         active = tuple(line for line in lines if not line.startswith("#"))
-        yield BootFile(path, active, path in seen["newer than initramfs"])
+        if _is_in_use(seen, path):
+            yield BootFile(path, active, path in seen["newer than initramfs"])
+
+
+def _is_in_use(seen: Sections, path: str) -> bool:
+    """Whether the path is not one of an initramfs tool that the host does not use."""
+    idle = ("/etc/initramfs-tools/",) if seen["dracut"] else ("/etc/dracut.", "/usr/lib/dracut/")
+    return not path.startswith(idle)
 
 
 def _recorded(lines: list[str]) -> dict[str, Recorded]:

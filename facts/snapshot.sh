@@ -58,12 +58,13 @@ grep -aHE '^[[:space:]]*(blacklist|softdep|install|options[[:space:]]+vfio)' \
     /etc/modprobe.d/*.conf /lib/modprobe.d/*.conf
 grep -rlZE 'vfio.pci' /etc/udev/rules.d /etc/driverctl.d /etc/initramfs-tools /etc/modules \
     /etc/modules-load.d/*.conf /etc/systemd/system /etc/rc.local /etc/tmpfiles.d \
-    /usr/local/bin/*.sh /usr/local/sbin/*.sh |
+    /etc/dracut.conf /etc/dracut.conf.d/*.conf /usr/local/bin/*.sh /usr/local/sbin/*.sh |
     xargs -0r grep -aHiE 'vfio|[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]|[0-9a-f]{4}[: ][0-9a-f]{4}'
 echo '# started'
 started=$(find -L /etc/systemd/system/*.wants /etc/systemd/system/*.requires -type f
     find -L /etc/rc.local /etc/initramfs-tools/scripts -type f -perm -100)
 printf '%s\n' "$started" | sed 's,^/etc/systemd/.*/,,'
+find /usr/lib/dracut/modules.d -maxdepth 1 -name '*vfio*'
 # Only the paths of scripts: the rest of a command can hold secrets.
 grep -ahv '^[[:space:]]*[#;]' $started /etc/udev/rules.d/*.rules /etc/modprobe.d/*.conf |
     grep -aoE '/usr/local/s?bin/[[:alnum:]_.+-]+|/(opt|root|home|srv|etc|usr)/[[:alnum:]_./+-]*vfio[[:alnum:]_.+-]*'
@@ -86,4 +87,7 @@ for file in /etc/containerd/config.toml $imports; do
 done
 echo '# advertised'; grep -ao -m1 -e '--advertise-address=[0-9.]*' /etc/kubernetes/manifests/kube-apiserver.yaml
 echo '# certificates'; grep -aH . /etc/kubernetes/pki/*.crt /etc/kubernetes/pki/etcd/*.crt
+# The kubelet's key is in the same file, and must not be printed.
+client=/var/lib/kubelet/pki/kubelet-client-current.pem
+sed -n "/BEGIN CERTIFICATE/,/END CERTIFICATE/ { s,^,$client:,p; /END CERTIFICATE/q; }" $client
 echo '# fstab swap'; awk '$1 !~ /^#/ && $3 == "swap" && $4 !~ /noauto/ { print $1 }' /etc/fstab

@@ -36,14 +36,17 @@ printf '%s\\n' MODULES=list COMPRESS=zstd COMPRESSLEVEL=1 RESUME=none BUSYBOX=n 
     > "$1/etc/initramfs-tools/conf.d/lab"
 """
 
-FINISH = f"""
-printf '%s\\n' {" ".join(INITRAMFS_MODULES)} >> /etc/initramfs-tools/modules
-update-initramfs -u
+USER_AND_GRUB = """\
 useradd --create-home --shell /bin/bash --groups sudo lab
 mkdir -p /boot/grub /out/installable /out/image-parts
 cp -r /usr/lib/grub/i386-pc /boot/grub/
 grub-mkimage -O i386-pc -p '(hd0,msdos1)/boot/grub' -o /out/core.img biosdisk part_msdos ext2
-cp /usr/lib/grub/i386-pc/boot.img /out/
+cp /usr/lib/grub/i386-pc/boot.img /out/"""
+
+FINISH = f"""
+printf '%s\\n' {" ".join(INITRAMFS_MODULES)} >> /etc/initramfs-tools/modules
+update-initramfs -u
+{USER_AND_GRUB}
 apt-get clean
 apt-get install -y --download-only --no-install-recommends {" ".join(INSTALLABLE)}
 mv /var/cache/apt/archives/*.deb /out/installable/
@@ -53,21 +56,30 @@ cd /out/image-parts && apt-get download {" ".join(IMAGE_PARTS)}
 
 def debian() -> Path:
     """A folder with root.tar, GRUB's boot.img and core.img, installable/ and image-parts/."""
-    return cached("debian", [SUITE, *SYSTEM, *STAND_IN, SMALL_INITRAMFS, FINISH], _bootstrap)
+    return system("debian", SYSTEM + STAND_IN, SMALL_INITRAMFS, FINISH)
 
 
-def _bootstrap(folder: Path) -> None:
+def system(name: str, packages: list[str], setup: str, finish: str) -> Path:
+    """Build a system as root.tar, beside whatever the script `finish` leaves in its /out.
+
+    `setup` runs first, with the empty root folder as $1. `finish` runs last, inside the system.
+    """
+    recipe = [SUITE, *packages, setup, finish]
+    return cached(name, recipe, lambda folder: _bootstrap(folder, packages, setup, finish))
+
+
+def _bootstrap(folder: Path, packages: list[str], setup: str, finish: str) -> None:
     run(
         "mmdebstrap",
         "--mode=unshare",
         "--variant=apt",
         f"--keyring={DEBIAN_KEYRING}",
-        f"--include={','.join(SYSTEM + STAND_IN)}",
+        f"--include={','.join(packages)}",
         "--dpkgopt=force-unsafe-io",
         "--dpkgopt=path-exclude=/usr/share/man/*",
         "--dpkgopt=path-exclude=/usr/share/locale/*",
-        f"--setup-hook={SMALL_INITRAMFS}",
-        f'--customize-hook=chroot "$1" sh -ec {shlex.quote(FINISH)}',
+        f"--setup-hook={setup}",
+        f'--customize-hook=chroot "$1" sh -ec {shlex.quote(finish)}',
         f"--customize-hook=sync-out /out {shlex.quote(str(folder))}",
         '--customize-hook=rm -r "$1/out"',
         SUITE,

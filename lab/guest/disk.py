@@ -90,9 +90,12 @@ mke2fs -q -t ext4 -U {ROOT_UUID} -T largefile -N 400000 -d root \
 
 def base_disk() -> Path:
     """A folder with disk.qcow2, the user's private key and the guest's public host key."""
-    system = debian()
+    return disk_of(debian())
+
+
+def disk_of(system: Path, name: str = "disk") -> Path:
     recipe = [system.name, repr(FILES), ASSEMBLE]
-    return cached("disk", recipe, lambda folder: _build(folder, system))
+    return cached(name, recipe, lambda folder: _build(folder, system))
 
 
 def _build(folder: Path, system: Path) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from hashlib import sha256
-from shlex import quote
 
 from pyinfra_kubevirt.checks.host import FIXED_BY_HOST_STAGE
 from pyinfra_kubevirt.facts.boot import BootSetup, InitramfsBinding
@@ -13,13 +12,12 @@ from pyinfra_kubevirt.host.grub import BootEntry
 from pyinfra_kubevirt.host.named_devices import named_devices, sysfs_place
 from pyinfra_kubevirt.host.record import InitramfsEntry
 from pyinfra_kubevirt.operations.common import files
+from pyinfra_kubevirt.operations.host import initramfs
 from pyinfra_kubevirt.runtime import Change, Session, Steps, step
 from pyinfra_kubevirt.templates import render
 
 Bound = dict[str, str]
 """The id of each function that our rule names, by address."""
-
-_NO_REBOOT = "The host was not rebooted, and boots as it did before."
 
 
 def obstacles(session: Session) -> Iterator[Finding]:
@@ -109,7 +107,7 @@ def bind_at_boot(session: Session, bound: Bound, chosen: boot.Functions) -> Step
         return
     entry, wanted = _next_boot(session), _binding_files(session, bound)
     session.judge(boot.cannot_rebuild(session.fact(BootSetup), entry))
-    _require_own_previous(session, entry.initramfs)
+    initramfs.require_own_previous(session, entry.initramfs)
     session.plan(*FIXED_BY_HOST_STAGE)
     yield Change(
         f"bind {', '.join(bound) or 'nothing'} to vfio-pci at boot: rebuild "
@@ -118,9 +116,7 @@ def bind_at_boot(session: Session, bound: Bound, chosen: boot.Functions) -> Step
     )
     _note_change(session, chosen)
     files.write(session, wanted)
-    _keep_previous(session, entry.initramfs)
-    session.progress(f"rebuilding {entry.initramfs}")
-    _rebuild(session, entry, bound)
+    initramfs.rebuild(session, entry, _digest(session, bound))
     with files.recording(session) as record:
         record.initramfs = listed_initramfs(session)
 
@@ -139,69 +135,6 @@ def listed_initramfs(session: Session) -> dict[str, InitramfsEntry]:
     if known is None or known.stamp != image.stamp:
         known = InitramfsEntry(stamp=image.stamp, binding=session.fact(InitramfsBinding, path))
     return {path: known}
-
-
-def _rebuild(session: Session, entry: BootEntry, bound: Bound) -> None:
-    """Rebuild the initramfs, and refuse unless the new image holds the binding.
-
-    update-initramfs is used because it renames a finished image into place, and runs the boot
-    loader's hooks.
-    """
-    image, fallback = quote(entry.initramfs), quote(f"{entry.initramfs}.previous")
-    result = session.shell.attempt(
-        files.logged(f"update-initramfs -u -k {quote(entry.release)}; sync {image} /boot")
-    )
-    session.forget()
-    held = session.fact(InitramfsBinding, entry.initramfs)
-    if result.ok and held == _digest(session, bound):
-        return
-    script = f"rm -f {image}.new"
-    if held == "unreadable":
-        script += f"; ln -f {fallback} {image} || cp -p {fallback} {image}; sync {image} /boot"
-    session.shell.run(script, doing=f"putting back {entry.initramfs}")
-    outcome = "built an image without the binding" if result.ok else "failed"
-    raise Refusal.of(
-        "initramfs-failed",
-        f"update-initramfs {outcome}:\n{result.tail}",
-        f"{_NO_REBOOT} Fix the cause, which may be update_initramfs=no in "
-        "/etc/initramfs-tools/update-initramfs.conf, and run again.",
-    )
-
-
-def _require_own_previous(session: Session, path: str) -> None:
-    previous = f"{path}.previous"
-    is_there = previous in session.fact(BootSetup).images
-    if is_there and not files.read_record(session).wrote(previous):
-        raise Refusal.of(
-            "name-taken",
-            f"{previous} is not ours (this library did not create it), and the backup of the "
-            "present initramfs needs that name",
-            f"Give it another name: sudo mv -n {quote(previous)} {quote(f'{path}.saved')}",
-        )
-
-
-def _keep_previous(session: Session, path: str) -> None:
-    """Keep the present initramfs as `.previous`, to fall back on.
-
-    An image that has not been booted yet does not replace a fallback that has.
-    """
-    setup, previous = session.fact(BootSetup), f"{path}.previous"
-    if previous in setup.images and setup.images[path].modified_at >= setup.booted_at:
-        return
-    record = files.read_record(session)
-    outdated = [
-        other
-        for other in setup.images
-        if record.wrote(other) and other.removesuffix(".previous") not in setup.images
-    ]
-    # A hard link costs no space until the image is replaced. FAT has no links, so copy there.
-    script = f"""image={quote(path)} staged={quote(f"{previous}~")}
-trap 'rm -f "$staged"' EXIT
-rm -f "$staged" {" ".join(map(quote, outdated))}
-ln "$image" "$staged" 2>/dev/null || cp -p "$image" "$staged"
-sync "$staged"
-[ "$image" -ef {quote(previous)} ] || mv -fT "$staged" {quote(previous)}"""
-    files.create_by(session, script, previous, None)
 
 
 def _note_change(session: Session, chosen: boot.Functions) -> None:
@@ -235,19 +168,26 @@ def _bound_at_boot(session: Session) -> Bound:
 
 
 def _binding_files(session: Session, bound: Bound) -> files.Wanted:
+    nothing = dict.fromkeys(paths.BINDING)
     if not bound:
-        return {paths.UDEV_RULE: None, paths.INITRAMFS_HOOK: None}
+        return nothing
     # The host's own drive may have the id of a guest's, so an id is not enough to tell them apart.
     devices = named_devices(session.host_state, session.settings).values()
     places = {each.address: sysfs_place(each) for each in devices if each.parents}
+    hook, template = (
+        (paths.DRACUT_MODULE, "dracut-module")
+        if session.fact(BootSetup).uses_dracut
+        else (paths.INITRAMFS_HOOK, "initramfs-hook")
+    )
     return {
+        **nothing,
         paths.UDEV_RULE: render("vfio.rules", functions=bound, places=places),
-        paths.INITRAMFS_HOOK: render("initramfs-hook", 0o755),
+        hook: render(template, 0o755),
     }
 
 
 def _digest(session: Session, bound: Bound) -> str:
-    """Return the digest of the binding's files, computed as the initramfs hook computes it."""
+    """Return the digest of the binding's files, computed as the hook or module computes it."""
     content = b"".join(file.content for file in _binding_files(session, bound).values() if file)
     return sha256(content).hexdigest() if content else ""
 
@@ -260,7 +200,8 @@ def _initramfs_is_owed(session: Session, bound: Bound) -> bool:
 
 
 def _grub_failed(problem: str) -> Refusal:
-    return Refusal.of("grub-failed", problem, f"{_NO_REBOOT} Fix the cause and run again.")
+    remedy = f"{initramfs.NO_REBOOT} Fix the cause and run again."
+    return Refusal.of("grub-failed", problem, remedy)
 
 
 def reasons_to_reboot(session: Session) -> list[str]:

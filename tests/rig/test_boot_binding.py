@@ -78,3 +78,29 @@ def test_a_script_that_is_started_from_another_folder(machine, script):
     unit = f"[Service]\nExecStart={script}\n"
     machine.write("/etc/systemd/system/multi-user.target.wants/cards.service", unit)
     assert machine.verdict() == UNSEEN
+
+
+def use_dracut(machine, updater='dracut --force "$image"'):
+    for name, text in (("dracut", ""), ("update-initramfs", updater)):
+        machine.write(f"/opt/{name}", text).chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "with_initramfs_tools", "with_dracut"),
+    [
+        ("/etc/initramfs-tools/modules", "vfio-pci", True, False),
+        ("/etc/dracut.conf.d/vfio.conf", 'force_drivers+=" vfio vfio_pci "', False, True),
+        ("/etc/dracut.conf", 'kernel_cmdline+=" rd.driver.pre=vfio-pci "', False, True),
+        ("/etc/dracut.conf.d/vfio.conf", 'add_drivers+=" vfio_pci "', False, False),
+    ],
+)
+def test_only_the_tool_in_use_loads_vfio(machine, path, text, with_initramfs_tools, with_dracut):
+    machine.path("/etc/modules").unlink()
+    machine.write(CONF, f"options vfio-pci {OURS}")
+    machine.write(path, text)
+    # dracut is installed, and initramfs-tools still builds the images.
+    use_dracut(machine, updater="mkinitramfs")
+    machine.write("/etc/kernel/postinst.d/dracut", "dracut")
+    assert machine.verdict() == ({} if with_initramfs_tools else UNSEEN)
+    use_dracut(machine)
+    assert machine.verdict() == ({} if with_dracut else UNSEEN)

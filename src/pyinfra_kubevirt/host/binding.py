@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from posixpath import basename
 
-from pyinfra_kubevirt.host.pci import ADDRESS, PciDevice
+from pyinfra_kubevirt.host.pci import ADDRESS, VFIO, PciDevice
 from pyinfra_kubevirt.host.state import BootFile, HostState, kernel_option
 
 _ALWAYS_READ = re.compile(
@@ -16,6 +16,8 @@ _UNIT = re.compile(r"/etc/systemd/system/([^/]+?)(\.d/[^/]+\.conf)?")
 _MODULE_LIST = re.compile(r"/etc/(modules|modules-load\.d/[^/]+\.conf|initramfs-tools/modules)")
 _MODULE = re.compile(r"vfio[-_]pci\b")
 _PULLED_IN = re.compile(rf"(softdep|install)\s+(?!vfio)\S+\s.*{_MODULE.pattern}")
+# dracut's add_drivers only puts a module in the image. These two also load it.
+_FORCED = re.compile(rf"(force_drivers|kernel_cmdline.*rd\.driver\.pre)\+?=.*{_MODULE.pattern}")
 _OPTIONS = re.compile(rf"(?:options\s+)?{_MODULE.pattern}\s")
 _IDS = re.compile(r"\sids=(\S*)")
 _BINDS = re.compile(r"driver_override|new_id|/bind\b|driverctl")
@@ -182,6 +184,8 @@ def _loads_vfio(state: HostState) -> bool:
     for file in state.boot_files:
         if _MODULE_LIST.fullmatch(file.path):
             entries += file.lines
+        elif file.path.startswith("/etc/dracut."):
+            entries += [VFIO for line in file.lines if _FORCED.match(line)]
         elif "/modprobe.d/" in file.path and any(map(_PULLED_IN.match, file.lines)):
             return True
     return state.vfio_is_builtin or any(map(_MODULE.match, entries))

@@ -28,6 +28,7 @@ class Image:
 class BootState:
     has_grub: bool = False
     has_initramfs_tools: bool = False
+    uses_dracut: bool = False
     grub_environment: str = ""
     entry: BootEntry | None = None
     newest_release: str | None = None
@@ -134,10 +135,11 @@ def reasons_to_reboot(state: HostState, chosen: Functions, needs_iommu: bool = F
 def cannot_rebuild(boot: BootState, entry: BootEntry) -> Iterator[Finding]:
     image = boot.images.get(entry.initramfs)
     is_standard = entry.initramfs == f"/boot/initrd.img-{entry.release}"
-    if not (boot.has_initramfs_tools and image and is_standard):
+    if not ((boot.has_initramfs_tools or boot.uses_dracut) and image and is_standard):
         yield Finding(
             "initramfs-unsupported",
-            f"the next boot's {entry.initramfs} is missing, or initramfs-tools does not build it",
+            f"the next boot's {entry.initramfs} is missing, or neither initramfs-tools nor dracut "
+            "builds it",
             f"Bind the card to {VFIO} at boot by your own means, and leave out stage 00.",
             is_waivable=False,
         )

@@ -9,7 +9,7 @@ from pyinfra_kubevirt.host.state import HostState, Route
 from pyinfra_kubevirt.settings import Settings
 from pyinfra_kubevirt.settings.guests import Guest
 
-_SUPPORTED = {("ubuntu", "24.04"), ("debian", "13")}
+_SUPPORTED = {("ubuntu", "24.04"), ("ubuntu", "26.04"), ("debian", "13")}
 _UNINSTALL = {
     "k3s": "sudo k3s-uninstall.sh (on an agent, k3s-agent-uninstall.sh)",
     "rke2": "sudo rke2-uninstall.sh",
@@ -27,7 +27,7 @@ def os_is_supported(state: HostState, settings: Settings) -> Iterator[Finding]:
         yield Finding(
             "os-unsupported",
             f"the host runs {release.get('PRETTY_NAME', 'an unknown system')}; the stages are "
-            "made for Ubuntu 24.04 and Debian 13",
+            "made for Ubuntu 24.04, Ubuntu 26.04 and Debian 13",
             "Install one of those, or add os-unsupported to waived_findings to try anyway.",
         )
 

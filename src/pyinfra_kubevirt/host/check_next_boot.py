@@ -64,7 +64,8 @@ def binding_survives_a_reboot(state: HostState, cards: Sequence[Card]) -> Iterat
         yield Finding(
             "initramfs-stale",
             f"{', '.join(stale)} changed after the initramfs was built",
-            "sudo update-initramfs -u",
+            # Debian 13's dracut brings no update-initramfs.
+            "sudo dpkg-reconfigure dracut" if state.uses_dracut else "sudo update-initramfs -u",
             Severity.WARNING,
         )
 
@@ -139,9 +140,10 @@ def _canonical(name: str) -> str:
 
 
 def _kept_away(state: HostState) -> set[str]:
+    of_dracut = ("rd.driver.blacklist",) if state.uses_dracut else ()
     modules = {
         _canonical(module)
-        for option in ("modprobe.blacklist", "module_blacklist")
+        for option in ("modprobe.blacklist", "module_blacklist", *of_dracut)
         for module in kernel_option(next_cmdline(state), option)
     }
     for file in state.boot_files:

@@ -172,6 +172,7 @@ class HostState:
     # A USB device is listed here too, by its port.
     uses: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     root_is_encrypted: bool = False
+    uses_dracut: bool = False
     boot_files: tuple[BootFile, ...] = ()
     # The names of enabled units, and the paths of scripts that the boot runs.
     started: frozenset[str] = frozenset()

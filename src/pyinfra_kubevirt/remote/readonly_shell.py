@@ -18,7 +18,9 @@ if [ "$(id -u)" = 0 ]; then
     printf '%s\\n' "$script" | sh -s
 elif sudo -n true 2>/dev/null; then
     printf '%s\\n' "$script" | sudo -n sh -s
-elif [ -n "$password" ] && printf '%s\\n' "$password" | sudo -S -k true 2>/dev/null; then
+elif [ -n "$password" ] && printf '%s\\n' "$password" | sudo -S -k true 2>/dev/null &&
+    # An early sudo-rs reads past the password, and would run an empty script.
+    ! printf '%s\\n' "$password" false | sudo -S -k sh -s 2>/dev/null; then
     printf '%s\\n' "$password" "$script" | sudo -S -k -p '' sh -s
 else
     printf '%s\\n' "$script" | sh -s

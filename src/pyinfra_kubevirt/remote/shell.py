@@ -19,6 +19,7 @@ from pyinfra.api.host import Host
 from pyinfra.connectors.util import make_unix_command_for_host
 
 from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.remote import sudo
 from pyinfra_kubevirt.remote.lock import HostLock
 from pyinfra_kubevirt.remote.ssh import DROPPED, Link, Stream, read_line
 
@@ -55,6 +56,7 @@ class Shell:
         arguments: Callable[[], dict[str, Any]],
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
+        sudo.recognise_sudo_rs()
         self.host = host
         self._progress = progress
         self.link = Link(host)
@@ -210,12 +212,8 @@ class Shell:
                 raise
 
     def failure(self, doing: str, output: str) -> Refusal:
-        if output.lstrip().startswith("sudo") or "sudo: not found" in output:
-            return Refusal.of(
-                "no-root",
-                f"{self.user} cannot become root:\n{output}",
-                "Log in as root or as a user with sudo; give its password as _sudo_password.",
-            )
+        if remedy := sudo.remedy_for(output):
+            return Refusal.of("no-root", f"{self.user} cannot become root:\n{output}", remedy)
         return Refusal.of(
             "command-failed",
             f"{doing} failed:\n{output}",

@@ -139,6 +139,7 @@ def test_a_rebuild_needs_the_tools_the_image_and_room():
         ({"free_bytes": 110}, ["boot-full"]),
         ({"images": {}}, ["initramfs-unsupported"]),
         ({"has_initramfs_tools": False}, ["initramfs-unsupported"]),
+        ({"has_initramfs_tools": False, "uses_dracut": True}, []),
     ]:
         assert [
             each.code for each in boot.cannot_rebuild(replace(roomy, **changes), entry)
