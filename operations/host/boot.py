@@ -103,9 +103,21 @@ def binding(session: Session) -> Steps:
 
 
 def bind_at_boot(session: Session, bound: Bound, chosen: boot.Functions) -> Steps:
-    if not _initramfs_is_owed(session, bound):
+    if _initramfs_is_owed(session, bound):
+        yield from _bind(session, _next_boot(session), bound, chosen)
+
+
+def bind_in(session: Session, entry: BootEntry) -> Steps:
+    """Give another kernel's initramfs the binding, if it is ours that binds the cards."""
+    if not files.read_record(session).wrote(paths.UDEV_RULE):
         return
-    entry, wanted = _next_boot(session), _binding_files(session, bound)
+    bound = _bound_at_boot(session)
+    if session.fact(InitramfsBinding, entry.initramfs) != _digest(session, bound):
+        yield from _bind(session, entry, bound, session.functions_to_bind)
+
+
+def _bind(session: Session, entry: BootEntry, bound: Bound, chosen: boot.Functions) -> Steps:
+    wanted = _binding_files(session, bound)
     session.judge(boot.cannot_rebuild(session.fact(BootSetup), entry))
     initramfs.require_own_previous(session, entry.initramfs)
     session.plan(*FIXED_BY_HOST_STAGE)
