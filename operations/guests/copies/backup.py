@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from shlex import join, quote
 
-from pyinfra_kubevirt.findings import Finding, Refusal, Severity
+from pyinfra_kubevirt.findings import Finding, Refusal
 from pyinfra_kubevirt.guests.copies import restic_output
 from pyinfra_kubevirt.guests.copies.backups import Backup, tags_of, with_id
 from pyinfra_kubevirt.guests.copies.manifest import DISKS, Manifest
@@ -21,6 +20,7 @@ from pyinfra_kubevirt.operations.guests.copies.capture import (
 )
 from pyinfra_kubevirt.operations.guests.copies.lookup import acts_on, read_storage
 from pyinfra_kubevirt.operations.guests.copies.repository import (
+    apply_retention,
     install_restic,
     must_be_created,
     remember,
@@ -114,7 +114,7 @@ def _back_up_one(session: Session, repository: Repository, name: str, *, verify:
             _verify(session, repository, plan, manifest, backup)
     checked = ", and it reads back the same" * verify
     session.log(f"Stored {backup}: it added {size_shown(added)} to the repository{checked}")
-    _apply_retention(session, repository, backup, backups)
+    apply_retention(session, repository, tags_of(backup.guest, backup.volume), backups)
     downtime.wait_until_as_before(session, storage)
 
 
@@ -167,27 +167,3 @@ def _verify(
             repository.run(f"restic forget --quiet {whole} >/dev/null", doing=doing)
             fate = f"Backup {backup.short_id} has been deleted."
         raise Refusal(restic_output.damaged(f"{finding.problem}\n{fate}")) from None
-
-
-def _apply_retention(
-    session: Session, repository: Repository, newest: Backup, before: Sequence[Backup]
-) -> None:
-    """Delete the guest's backups, of its present system disk, that `backup_keep` gives up."""
-    if not (policy := session.settings.backup_keep):
-        return
-    keep = [f"--keep-{period}={count}" for period, count in ({"last": 1} | policy).items()]
-    tags = tags_of(newest.guest, newest.volume)
-    options = join(["--host", newest.node, "--tag", tags, "--group-by", "", *keep])
-    session.progress("deleting older backups")
-    try:
-        script = f"restic forget --quiet --prune {options} >/dev/null"
-        repository.run(script, doing=f"deleting older backups of {newest.guest}")
-        left = repository.existing_backups()
-    except Refusal as refusal:
-        # Another host may be storing its own backup. The next run deletes what is due.
-        is_busy = refusal.findings[0].code == "backup-repository-locked"
-        severity = Severity.WARNING if is_busy else Severity.ERROR
-        session.judge(replace(each, severity=severity) for each in refusal.findings)
-        return
-    for backup in (each for each in before if each not in left):
-        session.log(f"Deleted {backup}")

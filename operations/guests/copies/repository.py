@@ -1,11 +1,13 @@
 """Gets a host ready to use its restic repository, and deletes backups from it."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from hashlib import sha256
 from posixpath import dirname
-from shlex import quote
+from shlex import join, quote
 
-from pyinfra_kubevirt.findings import Finding, Refusal
-from pyinfra_kubevirt.guests.copies.backups import with_id
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
+from pyinfra_kubevirt.guests.copies.backups import Backup, with_id
 from pyinfra_kubevirt.host import paths
 from pyinfra_kubevirt.operations.cluster import apt
 from pyinfra_kubevirt.remote.restic import Repository
@@ -84,3 +86,26 @@ def delete_backup(session: Session, name: str, backup_id: str) -> Steps:
         f"restic forget --quiet --prune {quote(backup.id)} >/dev/null",
         doing=f"deleting backup {backup.short_id}",
     )
+
+
+def apply_retention(
+    session: Session, repository: Repository, tags: str, before: Sequence[Backup]
+) -> None:
+    """Delete those of this host's backups with these tags that `backup_keep` gives up."""
+    if not (policy := session.settings.backup_keep):
+        return
+    keep = [f"--keep-{period}={count}" for period, count in ({"last": 1} | policy).items()]
+    options = join(["--host", session.node_name, "--tag", tags, "--group-by", "", *keep])
+    session.progress("deleting older backups")
+    try:
+        script = f"restic forget --quiet --prune {options} >/dev/null"
+        repository.run(script, doing="deleting older backups")
+        left = [backup for kind in repository.contents() for backup in kind]
+    except Refusal as refusal:
+        # Another host may be storing its own backup. The next run deletes what is due.
+        is_busy = refusal.findings[0].code == "backup-repository-locked"
+        severity = Severity.WARNING if is_busy else Severity.ERROR
+        session.judge(replace(each, severity=severity) for each in refusal.findings)
+        return
+    for backup in (each for each in before if each not in left):
+        session.log(f"Deleted {backup}")

@@ -1,10 +1,13 @@
 """Brings a guest back from a backup, on its own host or on a new one."""
 
+from collections.abc import Generator
 from shlex import quote
 
 from pyinfra_kubevirt.guests.copies.backups import Backup, newest, with_id
 from pyinfra_kubevirt.guests.copies.manifest import DISKS, FILE, Manifest
 from pyinfra_kubevirt.guests.copies.names import require_confirmed
+from pyinfra_kubevirt.guests.copies.storage import GuestStorage
+from pyinfra_kubevirt.operations.disks import placeholders
 from pyinfra_kubevirt.operations.guests.copies import attach
 from pyinfra_kubevirt.operations.guests.copies.lookup import read_storage
 from pyinfra_kubevirt.operations.guests.copies.put_back import (
@@ -27,7 +30,18 @@ def restore_guest(session: Session, name: str, backup_id: str | None, confirm: s
         backup = with_id(backups, backup_id)
     else:
         backup = newest(backups, f"{storage.namespace}/{name}", session.node_name)
-    source = f"backup {backup.short_id}"
+    manifest = yield from bring_back(session, repository, storage, backup, confirm)
+    say_what_is_next(session, storage, manifest)
+
+
+def bring_back(
+    session: Session,
+    repository: Repository,
+    storage: GuestStorage,
+    backup: Backup,
+    confirm: str | None,
+) -> Generator[Change, None, Manifest]:
+    name, source = storage.name, f"backup {backup.short_id}"
     script = f"restic dump {READ_ONLY} {quote(backup.id)} /{FILE}"
     manifest = Manifest.parse(repository.run(script, doing=f"reading {source}"), source)
     only_attaches = storage.vm is None and attach.waiting_for(session, storage.ref, source)
@@ -42,8 +56,18 @@ def restore_guest(session: Session, name: str, backup_id: str | None, confirm: s
         with plan.store.workspace():
             with plan.store.filling(f"reading and verifying {source}", manifest.allocated):
                 _fetch(repository, backup, manifest, plan.store)
-            put_back(session, plan, "restore", f"{name} --from {backup.short_id} --confirm {name}")
-    say_what_is_next(session, storage, manifest)
+            folders = [volume.folder for volume in plan.destinations.overwritten]
+            if blocked := placeholders.among(session, folders):
+                # This can take minutes, and the placeholders are to stay for as long as they can.
+                plan.store.flush()
+                placeholders.remove(session, blocked)
+            put_back(session, plan, "restore", arguments_of(name, backup))
+    return manifest
+
+
+def arguments_of(name: str, backup: Backup | None) -> str:
+    """Return the arguments of the `guest restore` that gives the guest this backup."""
+    return f"{name} {f'--from {backup.short_id} ' if backup else ''}--confirm {name}"
 
 
 def _fetch(repository: Repository, backup: Backup, manifest: Manifest, store: Store) -> None:

@@ -8,7 +8,13 @@ from shlex import quote
 from pyinfra_kubevirt.cluster import proxy
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.guests.copies import restic_output
-from pyinfra_kubevirt.guests.copies.backups import OUR_TAG, Backup, parse_backups
+from pyinfra_kubevirt.guests.copies.backups import (
+    OUR_TAG,
+    Backup,
+    ClusterBackup,
+    parse_backups,
+    parse_cluster_backups,
+)
 from pyinfra_kubevirt.redaction import without_url_secrets
 from pyinfra_kubevirt.remote.shell import Result, Shell
 from pyinfra_kubevirt.settings import Settings
@@ -52,30 +58,22 @@ class Repository:
         return (int(found[1]), int(found[2])) if found else None
 
     def backups(self) -> list[Backup] | None:
-        """Return our backups, oldest first, or None if there is no repository at the location."""
-        result = self._attempt(
-            f"limit={self._patience:.0f}; restic snapshots {READ_ONLY} --json --tag {OUR_TAG}"
-        )
-        if result.ok:
-            return parse_backups(result.stdout)
-        if re.search(r"restic\W*(not found|No such file)", result.stderr):
-            raise Refusal.of(
-                "restic-absent",
-                f"{self._shell.host.name} has no restic, so it cannot read the backups",
-                "Install restic there. A backup or a restore installs it with apt.",
-            )
-        if restic_output.is_absent(result.stderr):
-            return None
-        raise self._failure(f"reading the repository {self}", result)
+        """Return the guests' backups, oldest first, or None if there is no repository."""
+        listing = self._listing()
+        return None if listing is None else parse_backups(listing)
 
     def existing_backups(self) -> list[Backup]:
-        if (found := self.backups()) is None:
+        return self.contents()[0]
+
+    def contents(self) -> tuple[list[Backup], list[ClusterBackup]]:
+        """Return the guests' backups and the clusters', each oldest first."""
+        if (listing := self._listing()) is None:
             raise Refusal.of(
                 "backup-repository-absent",
                 f"there is no restic repository at {self}",
                 "Mount it, or correct backup_repository. The first backup creates a new one.",
             )
-        return found
+        return parse_backups(listing), parse_cluster_backups(listing)
 
     def run(self, script: str, *, doing: str) -> str:
         """Run a script that calls `restic`, and again while another restic holds the lock."""
@@ -91,6 +89,22 @@ class Repository:
             # This removes only the locks of processes that are gone.
             self._attempt("restic unlock")
         return result.stdout
+
+    def _listing(self) -> str | None:
+        result = self._attempt(
+            f"limit={self._patience:.0f}; restic snapshots {READ_ONLY} --json --tag {OUR_TAG}"
+        )
+        if result.ok:
+            return result.stdout
+        if re.search(r"restic\W*(not found|No such file)", result.stderr):
+            raise Refusal.of(
+                "restic-absent",
+                f"{self._shell.host.name} has no restic, so it cannot read the backups",
+                "Install restic there. A backup or a restore installs it with apt.",
+            )
+        if restic_output.is_absent(result.stderr):
+            return None
+        raise self._failure(f"reading the repository {self}", result)
 
     def _attempt(self, script: str) -> Result:
         exports = " ".join(f"{name}={quote(value)}" for name, value in self._environment.items())

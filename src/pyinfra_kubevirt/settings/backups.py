@@ -1,4 +1,4 @@
-"""Settings for guests' backups."""
+"""Settings for backups, and for a restore of the whole host."""
 
 import re
 from collections.abc import Mapping
@@ -52,6 +52,14 @@ def _age(value: object) -> timedelta:
     return timedelta(**{_UNITS[found[2]]: int(found[1])})
 
 
+def _backup_id(value: object) -> str:
+    # pyinfra's --data makes a number of an id that has no letters.
+    typed = f"{value:08}" if type(value) is int else value
+    if not (isinstance(typed, str) and re.fullmatch(r"[0-9a-f]{8,64}", typed)):
+        raise ValueError("expected a backup's id, which is 8 hex digits")
+    return typed
+
+
 _Secret = Annotated[SecretStr, BeforeValidator(_secret)]
 _Period = Literal["last", "hourly", "daily", "weekly", "monthly", "yearly"]
 
@@ -61,8 +69,7 @@ class BackupSettings(Section):
 
     backup_repository: Annotated[str, BeforeValidator(_repository)] | None = Field(
         None,
-        description="The restic repository for the guests' backups, as the host reaches it; see "
-        "backups.md.",
+        description="The restic repository for the backups, as the host reaches it; see backups.md.",
     )
     backup_password: _Secret | None = Field(
         None,
@@ -74,11 +81,16 @@ class BackupSettings(Section):
     )
     backup_keep: Annotated[dict[_Period, Positive], BeforeValidator(_policy)] = Field(
         {},
-        description="Which backups of each guest to keep: a number of the newest, or counts such "
-        'as `{"daily": 7, "monthly": 6}`. If unset, all are kept.',
+        description="Which backups of each guest and of the cluster to keep: a number of the "
+        'newest, or counts such as `{"daily": 7, "monthly": 6}`. If unset, all are kept.',
     )
     backup_max_age: Annotated[timedelta, BeforeValidator(_age)] | None = Field(
         None,
         description="How old a guest's newest backup may be, such as `26h`, before `status` and "
         "the doctor report it.",
+    )
+    restore_from: Annotated[str, BeforeValidator(_backup_id)] | None = Field(
+        None,
+        description="The id of the cluster's backup that `deploys/restore.py` takes. If unset, it "
+        "takes the newest; see recovery.md.",
     )

@@ -1,4 +1,4 @@
-"""The guests' backups as restic lists them: which one is meant, and whether it is recent."""
+"""Our backups as restic lists them: which one is meant, and whether it is recent."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +11,7 @@ from pyinfra_kubevirt.guests.copies.manifest import time_shown
 OUR_TAG = "pyinfra-kubevirt"
 _GUEST_TAG = "guest:"
 _VOLUME_TAG = "volume:"
+_CLUSTER_TAG = "cluster:"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,21 @@ class Backup:
         return f"backup {self.short_id} of {self.guest} ({time_shown(self.taken)}, on {self.node})"
 
 
+@dataclass(frozen=True)
+class ClusterBackup(Backup):
+    """A backup of no guest, but of etcd, the PKI and the host's records."""
+
+    cluster: str = ""
+    """The start of its CA's hash, which tells a cluster from an earlier one on the same node."""
+
+    def __str__(self) -> str:
+        return f"backup {self.short_id} of the cluster ({time_shown(self.taken)}, on {self.node})"
+
+
+def cluster_tags(cluster: str) -> str:
+    return f"{OUR_TAG},{_CLUSTER_TAG}{cluster}"
+
+
 def tags_of(guest: str, volume: str) -> str:
     return f"{OUR_TAG},{_GUEST_TAG}{guest},{_VOLUME_TAG}{volume}"
 
@@ -40,12 +56,21 @@ def _volume_in(tags: Iterable[str]) -> str:
 
 
 def parse_backups(listing: str) -> list[Backup]:
-    """Return our backups in the output of `restic snapshots --json`, oldest first."""
+    """Return the guests' backups in the output of `restic snapshots --json`, oldest first."""
+    return _tagged(listing, _GUEST_TAG)
+
+
+def parse_cluster_backups(listing: str) -> list[ClusterBackup]:
+    found = _tagged(listing, _CLUSTER_TAG)
+    return [ClusterBackup(each.id, "", each.node, each.taken, cluster=each.guest) for each in found]
+
+
+def _tagged(listing: str, prefix: str) -> list[Backup]:
     try:
         found = [
             Backup(
                 str(each["id"]),
-                tag.removeprefix(_GUEST_TAG),
+                tag.removeprefix(prefix),
                 str(each.get("hostname", "")),
                 datetime.fromisoformat(each["time"]).astimezone(),
                 _volume_in(tags),
@@ -53,7 +78,7 @@ def parse_backups(listing: str) -> list[Backup]:
             for each in json.loads(listing) or []
             if OUR_TAG in (tags := each.get("tags") or [])
             for tag in tags
-            if tag.startswith(_GUEST_TAG)
+            if tag.startswith(prefix)
         ]
     except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
         raise Refusal.of(

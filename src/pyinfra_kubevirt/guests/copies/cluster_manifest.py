@@ -1,0 +1,159 @@
+"""The description that is stored in each backup of a cluster. docs/recovery.md gives its format."""
+
+import json
+from collections.abc import Mapping, Sequence
+from posixpath import basename
+from typing import Annotated, Literal, Self
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+
+from pyinfra_kubevirt.addons import minio
+from pyinfra_kubevirt.disks.kept import guest_of_state, path_of
+from pyinfra_kubevirt.disks.vm_volumes import system_volume, volume_name, volumes_of
+from pyinfra_kubevirt.disks.volumes import GOLDEN_PREFIX
+from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.guests.on_node import pinned_to
+from pyinfra_kubevirt.host.record import ClusterEntry
+from pyinfra_kubevirt.objects import Object, Ref, dig
+from pyinfra_kubevirt.objects.cluster import full_name
+from pyinfra_kubevirt.objects.labels import is_ours
+
+FILE = "cluster.json"
+SNAPSHOT = "etcd.db"
+KUBERNETES = "kubernetes"
+"""The folder in a backup that holds /etc/kubernetes."""
+RECORDS = "records"
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class SavedVolume(_Part):
+    """A PersistentVolume that is a folder on the node."""
+
+    name: str
+    claim: str
+    """As `namespace/name`."""
+    folder: Annotated[str, Field(pattern=r"^(/[^/\n]+)+$")]
+    machines: tuple[str, ...] = ()
+    """The VMs whose disk or TPM state it is, as `namespace/name`."""
+    is_golden: bool = False
+
+
+class SavedGuest(_Part):
+    """One of our guests whose system disk is on the node."""
+
+    system_volume: str
+    run_as: str | None
+    """Its run strategy, or None if it was meant to be off."""
+
+
+class ClusterManifest(_Part):
+    format: Literal[1]
+    taken: AwareDatetime
+    node: str
+    endpoint: str
+    kubernetes_version: str
+    pod_cidr: str
+    service_cidr: str
+    vm_namespace: str
+    entry: ClusterEntry
+    """The cluster's part of the host record, with the hashes of its CA."""
+    machines: tuple[str, ...]
+    """Every VM of the cluster, as `namespace/name`."""
+    guests: dict[str, SavedGuest]
+    volumes: tuple[SavedVolume, ...]
+
+    @property
+    def cluster_id(self) -> str:
+        return "".join(self.entry.authorities[:1]).removeprefix("sha256:")[:12]
+
+    def full_name(self, guest: str) -> str:
+        return f"{self.vm_namespace}/{guest}"
+
+    def folders_of(self, guest: str) -> set[str]:
+        return {each.folder for each in self.volumes if self.full_name(guest) in each.machines}
+
+    def left_out(self) -> list[SavedVolume]:
+        """Return the volumes whose data is in no guest's backup, and cannot be imported again."""
+        saved = {folder for guest in self.guests for folder in self.folders_of(guest)}
+        return [each for each in self.volumes if not (each.folder in saved or each.is_golden)]
+
+    def dump(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+    @classmethod
+    def parse(cls, text: str | bytes, source: str) -> Self:
+        try:
+            return cls.model_validate(json.loads(text))
+        except (ValueError, RecursionError):
+            raise Refusal.of(
+                "copy-unreadable",
+                f"the {FILE} of {source} is missing, damaged, or from a newer release",
+                "Upgrade pyinfra-kubevirt, or set restore_from to another backup.",
+            ) from None
+
+
+def volumes_on(
+    node_names: set[str],
+    persistent_volumes: Sequence[Object],
+    claims: Sequence[Object],
+    data_volumes: Sequence[Object],
+    machines: Sequence[Object],
+) -> tuple[SavedVolume, ...]:
+    """Return the volumes that a bare node would take for empty ones, since their folders are gone.
+
+    A folder that someone named by hand counts only if a VM uses it. MinIO's holds nothing lasting.
+    """
+    by_name = {Ref.of(volume).name: volume for volume in persistent_volumes}
+    ours = {full_name(each) for each in data_volumes if is_ours(each)}
+    found = []
+    for claim in claims:
+        ref, name = Ref.of(claim), dig(claim, "spec", "volumeName")
+        volume = by_name.get(name, {})
+        folder = (path_of(volume.get("spec", {})) or "").rstrip("/")
+        pins = pinned_to(volume)
+        is_here = folder and (not pins or pins & node_names)
+        if not is_here or ref == minio.CLAIM or dig(volume, "spec", "volumeMode") == "Block":
+            continue
+        users = _users(claim, machines)
+        if users or basename(folder).startswith(name):
+            is_golden = full_name(claim) in ours and ref.name.startswith(GOLDEN_PREFIX)
+            found.append(
+                SavedVolume(
+                    name=name,
+                    claim=full_name(claim),
+                    folder="/" + "/".join(filter(None, folder.split("/"))),
+                    machines=users,
+                    is_golden=is_golden and not users,
+                )
+            )
+    return tuple(found)
+
+
+def _users(claim: Object, machines: Sequence[Object]) -> tuple[str, ...]:
+    ref = Ref.of(claim)
+    state_of = guest_of_state(str(ref.namespace), dig(claim, "metadata", "labels", default={}))
+    return tuple(
+        full_name(vm)
+        for vm in machines
+        if Ref.of(vm).namespace == ref.namespace
+        if ref.name in volumes_of(vm) or full_name(vm) == state_of
+    )
+
+
+def guests_among(
+    machines: Sequence[Object],
+    namespace: str,
+    volumes: Sequence[SavedVolume],
+    strategies: Mapping[str, str | None],
+) -> dict[str, SavedGuest]:
+    """Return our guests that boot from one of these volumes. `strategies` is by `namespace/name`."""
+    by_claim = {each.claim: each.name for each in volumes}
+    return {
+        Ref.of(vm).name: SavedGuest(system_volume=system, run_as=strategies[full_name(vm)])
+        for vm in machines
+        if is_ours(vm) and Ref.of(vm).namespace == namespace
+        if (system := by_claim.get(f"{namespace}/{volume_name(system_volume(vm))}"))
+    }
