@@ -4,7 +4,6 @@ kubeadm then issues every certificate anew, so the host's address may have chang
 backup's certificates may have expired.
 """
 
-from datetime import UTC, datetime
 from posixpath import basename, dirname
 from shlex import join, quote
 
@@ -86,7 +85,7 @@ def backups_chosen(session: Session) -> Steps:
     repository = repository_of(session)
     yield from install_restic(session, repository, f"choose the backups in {repository}")
     chosen, lines = _choose(session, repository)
-    if before is None or before.model_copy(update={"began": chosen.began}) != chosen:
+    if chosen != before:
         yield Change("\n    and ".join(lines))
         remember(session, repository)
         files.store(session, recovery.RECORD, File.of(chosen.dump(), 0o600))
@@ -125,10 +124,7 @@ def _choose(session: Session, repository: Repository) -> tuple[Recovery, list[st
         for name in manifest.guests
         if manifest.folders_of(name) <= {*surviving}
     ]
-    now = datetime.fromtimestamp(int(session.shell.read("date +%s", doing="asking the time")), UTC)
-    # As the record will give them back, so that an unchanged choice compares as equal.
-    chosen = Recovery(format=1, began=now, backup=backup, manifest=manifest, guests=guests)
-    return Recovery.parse(chosen.dump()), lines
+    return Recovery(format=1, backup=backup, manifest=manifest, guests=guests), lines
 
 
 @step

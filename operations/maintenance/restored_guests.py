@@ -1,6 +1,7 @@
 """The guests of a restored cluster: held off, given their disks, and then owed their start."""
 
-from datetime import datetime
+from posixpath import basename
+from shlex import quote
 
 from pyinfra_kubevirt.disks.volumes import volume_ref
 from pyinfra_kubevirt.guests.copies.recovery import Recovery
@@ -23,10 +24,12 @@ from pyinfra_kubevirt.operations.guests.copies.repository import repository_of
 from pyinfra_kubevirt.operations.guests.copies.restore import arguments_of, bring_back
 from pyinfra_kubevirt.operations.maintenance.cluster_restore import under_way
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
+from pyinfra_kubevirt.runtime.step import UNFORESEEABLE
 
 RAN_AS = "pyinfra-kubevirt/ran-as"
 """Unlike `power.RESUME`, nothing starts a guest for this annotation."""
 _NEEDED = ("virt-api", "virt-controller", "virt-handler", "cdi-apiserver", "cdi-deployment")
+_TASKS = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
 
 
 @check
@@ -34,7 +37,7 @@ def kubevirt_is_back(session: Session) -> None:
     """Wait for KubeVirt and CDI. Until their pods have started, the API tells of the old host."""
     if session.previewing:
         return
-    client, began = session.cluster, under_way(session).began
+    client = session.cluster
     workloads = [
         each
         for kind in ("Deployment", "DaemonSet")
@@ -43,12 +46,12 @@ def kubevirt_is_back(session: Session) -> None:
     ]
 
     def is_back(pod: Object, kind: str) -> bool:
+        if not is_true(pod, "Ready"):
+            return False
         if dig(pod, "spec", "nodeName") != session.node_name:
-            return kind == "Deployment" and is_true(pod, "Ready")
-        containers = dig(pod, "status", "containerStatuses", default=[])
-        starts = [dig(each, "state", "running", "startedAt") for each in containers]
-        is_new = all(start and datetime.fromisoformat(start) >= began for start in starts)
-        return is_new and is_true(pod, "Ready")
+            return kind == "Deployment"
+        container = pod["status"]["containerStatuses"][0].get("containerID", "none")
+        return session.shell.attempt(f"[ -d {_TASKS}/{quote(basename(container))} ]").ok
 
     def probe() -> Status:
         workloads[:] = [
@@ -82,6 +85,7 @@ def held_off(session: Session) -> Steps:
         if (patch := _holding(chosen, vm, client.get(instance_of(Ref.of(vm))), blocked))
     }
     if patches:
+        session.plan(UNFORESEEABLE)
         yield Change(f"keep {', '.join(vm.name for vm in patches)} off until its disks are back")
         for ref, patch in patches.items():
             if is_ours(client.patch(ref, patch)):
@@ -126,6 +130,7 @@ def disks_restored(session: Session) -> Steps:
     repository = repository_of(session)
     for name, backup in under_way(session).guests.items():
         if _waits_for_disks(session, storage := read_storage(session, name)):
+            session.plan(UNFORESEEABLE)
             yield from bring_back(session, repository, storage, backup, confirm=name)
         else:
             session.log(f"Guest {name} has disks by now, so {backup} is not read")

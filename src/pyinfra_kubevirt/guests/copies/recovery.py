@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal, Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict
 
 from pyinfra_kubevirt.cluster.kubeadm import CA_KEY, ETCD_DATA, ClusterFiles
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
@@ -22,8 +22,6 @@ class Recovery(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     format: Literal[1]
-    began: AwareDatetime
-    """By the host's clock. It tells a pod that runs now from one that ran before the backup."""
     backup: ClusterBackup
     manifest: ClusterManifest
     guests: dict[str, Backup]
