@@ -32,7 +32,9 @@ def restore(settings: Settings) -> None:
     preflight(settings)
     before_init(settings)
     cluster_restore.data_in_place(name="The backup's etcd data and CAs are in place")
-    kubeadm.init(name="The control plane runs")
+    # The backup has CoreDNS and kube-proxy, and kubeadm would undo the user's edits of them.
+    skipped = (*settings.kubeadm_skip_phases, "addon")
+    _control_plane(settings.model_copy(update={"kubeadm_skip_phases": skipped}))
     cluster_restore.proxy_follows_address(name="kube-proxy has the API's address")
     after_init(settings)
 
@@ -58,6 +60,11 @@ def restore(settings: Settings) -> None:
         create.resume(name="The guests that were running are started")
     validation(settings)
     cluster_restore.closed(name="The restore has ended")
+
+
+@stage("02 Kubernetes")
+def _control_plane(settings: Settings) -> None:
+    kubeadm.init(name="The control plane runs")
 
 
 run_as_file(__name__, restore)

@@ -1,4 +1,4 @@
-"""Backs the cluster up: a snapshot of etcd, /etc/kubernetes with the PKI, and the host's records."""
+"""Backs the cluster up: a snapshot of etcd, the PKI, and the host's records."""
 
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -45,7 +45,7 @@ find {paths.STATE}/ -mindepth 1 -maxdepth 1 ! -name {WORK.rpartition("/")[2]} \\
 # restic keeps a backup of which it could not read every file (exit 3), so forget that one.
 _STORE = r"""
 cd {work}
-status=0; output=$(restic backup --json --quiet {options} .) || status=$?
+status=0; output=$(restic backup --json {options} .) || status=$?
 if [ $status = 0 ]; then echo "$output"; exit; fi
 id=$(echo "$output" | sed -n 's/.*"snapshot_id":"\([0-9a-f]*\)".*/\1/p')
 [ -z "$id" ] || restic forget --quiet "$id" >/dev/null

@@ -207,7 +207,6 @@ def proxy_follows_address(session: Session) -> Steps:
         return
     yield Change(f"restart kube-proxy, since the API has moved from {old} to {new}")
     if not {"addon", "addon/kube-proxy"} & {*kubeadm.skipped_phases(session.settings)}:
-        # An init that was interrupted may not have got that far.
         command = f"kubeadm init phase addon kube-proxy --config {paths.KUBEADM_CONFIG}"
         session.shell.run(files.logged(command), doing="giving kube-proxy the new address")
     for pod in client.list("v1", "Pod", "kube-system", "k8s-app=kube-proxy"):

@@ -94,7 +94,8 @@ def held_off(session: Session) -> Steps:
 
 def _holding(chosen: Recovery, vm: Object, vmi: Object | None, blocked: list[str]) -> Object:
     """Return the patch that keeps a VM off, which is empty if it has had that patch."""
-    manifest, name, patch = chosen.manifest, Ref.of(vm).name, {}
+    manifest, name = chosen.manifest, Ref.of(vm).name
+    patch: Object = {}
     # An instance that has failed may be on its way out only to make room for the next.
     if vmi or not stays_off(vm, vmi) or power.is_owed_a_start(vm):
         halted = {"running": False} if "running" in vm["spec"] else {"runStrategy": "Halted"}

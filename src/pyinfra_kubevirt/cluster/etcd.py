@@ -24,7 +24,9 @@ image=$(ctr images list --quiet | grep -xF -m 1 -e "$name" -e "docker.io/$name")
     {{ echo "containerd does not have etcd's image $name" >&2; exit 1; }}
 ctr tasks delete --force {_CONTAINER} >/dev/null 2>&1 || true
 ctr containers delete {_CONTAINER} >/dev/null 2>&1 || true
-tool() {{ ctr run --rm --with-ns network:/proc/1/ns/net {join(mounts)} "$image" {_CONTAINER} "$@"; }}
+tool() {{
+    ctr run --rm --with-ns network:/proc/1/ns/net {join(mounts)} "$image" {_CONTAINER} "$@"
+}}
 """
 
 

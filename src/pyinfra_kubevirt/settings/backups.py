@@ -69,7 +69,7 @@ class BackupSettings(Section):
 
     backup_repository: Annotated[str, BeforeValidator(_repository)] | None = Field(
         None,
-        description="The restic repository for the backups, as the host reaches it; see backups.md.",
+        description="The restic repository for backups, as the host reaches it; see backups.md.",
     )
     backup_password: _Secret | None = Field(
         None,

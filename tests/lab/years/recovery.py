@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+from pyinfra_kubevirt.guests.copies.manifest import Identity
 from pyinfra_kubevirt.host.paths import LOCAL_PATH
 
 REPOSITORY = "/var/tmp/backups"
@@ -49,14 +50,14 @@ def checksums(guest, name):
 def lasting(guest, name):
     """What the cluster says of the guest's identity and addresses, and of the user's object."""
     vm, config = get(guest, f"-n vms vm {name}"), get(guest, USERS_OBJECT)
-    domain = vm["spec"]["template"]["spec"]["domain"]
     services = get(guest, "-n vms services")["items"]
     return {
         "vm": [vm["metadata"]["uid"], vm["spec"]["runStrategy"]],
-        "identity": [domain["firmware"], domain["devices"]["interfaces"]],
+        "identity": Identity.of(vm).model_dump(),
         "services": [
-            [each["spec"]["clusterIP"], each["spec"]["ports"], each["status"]["loadBalancer"]]
+            [each["spec"]["clusterIP"], port.get("nodePort"), each["status"]["loadBalancer"]]
             for each in services
+            for port in each["spec"]["ports"]
         ],
         "config": [config["metadata"]["uid"], config["data"]],
         "ca": guest.sudo("cat /etc/kubernetes/pki/ca.crt"),

@@ -31,7 +31,7 @@ ELSEWHERE = SETTINGS | {
     "gpu_resource_name": NEW_RESOURCE,
     "kubernetes_version": None,
 }
-USERS_WORKLOAD = """
+USERS_WORKLOAD = """---
 {kind: PersistentVolumeClaim, apiVersion: v1, metadata: {name: pantry},
  spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Mi}}}}
 ---

@@ -149,7 +149,7 @@ def guests_among(
     volumes: Sequence[SavedVolume],
     strategies: Mapping[str, str | None],
 ) -> dict[str, SavedGuest]:
-    """Return our guests that boot from one of these volumes. `strategies` is by `namespace/name`."""
+    """Return our guests that boot from these volumes. `strategies` is by `namespace/name`."""
     by_claim = {each.claim: each.name for each in volumes}
     return {
         Ref.of(vm).name: SavedGuest(system_volume=system, run_as=strategies[full_name(vm)])
