@@ -13,6 +13,7 @@ from pyinfra_kubevirt.deploys.s09_metrics_server import metrics_server
 from pyinfra_kubevirt.deploys.s12_lan import lan
 from pyinfra_kubevirt.deploys.s13_metallb import metallb
 from pyinfra_kubevirt.operations.common import bundles
+from pyinfra_kubevirt.operations.guests import service_state
 from pyinfra_kubevirt.operations.maintenance import kernel_default
 from pyinfra_kubevirt.operations.site import prefetch
 from pyinfra_kubevirt.runtime import run_as_file, stage
@@ -28,6 +29,7 @@ def site(settings: Settings) -> None:
     first = {"host": host, "preflight": preflight, "kubernetes": kubernetes}
     for name in platform_of(settings).first_stages:
         first[name](settings)
+    service_state.respected(name="A host that is out of service keeps its guests off")
     storage(settings)
     kubevirt(settings)
     minio_cdi(settings)

@@ -15,6 +15,7 @@ from pyinfra_kubevirt.kube.wait import wait_until
 from pyinfra_kubevirt.objects import Object, Ref
 from pyinfra_kubevirt.objects.cluster import full_name
 from pyinfra_kubevirt.objects.labels import KUBEVIRT_API
+from pyinfra_kubevirt.objects.maintenance import absence_of
 from pyinfra_kubevirt.objects.readiness import status_of
 from pyinfra_kubevirt.objects.status import Status, progressing, ready
 from pyinfra_kubevirt.operations.cluster import containerd, kubeadm_upgrade, packages
@@ -112,6 +113,8 @@ def _described(session: Session, plan: NodePlan) -> Iterator[str]:
         yield "leave the node cordoned, as it was"
         return
     yield "prove each free card again"
+    if absence_of(plan.node):
+        return
     if plan.needs_drain and guests:
         yield f"start {guests}"
     elif _owed_a_start(session):

@@ -10,6 +10,7 @@ from pyinfra_kubevirt.host.check_machine import offers_cards
 from pyinfra_kubevirt.host.state import HostState
 from pyinfra_kubevirt.objects import Object, Ref, dig
 from pyinfra_kubevirt.objects.cluster import ClusterState, full_name, guest_of
+from pyinfra_kubevirt.objects.maintenance import absence_of
 from pyinfra_kubevirt.objects.readiness import status_of
 from pyinfra_kubevirt.objects.status import Phase
 from pyinfra_kubevirt.settings import Settings
@@ -40,6 +41,8 @@ def _node_faults(cluster: ClusterState, name: str) -> Iterator[Finding]:
     elif not (status := status_of(node)).is_ready:
         remedy = "On the host, see `journalctl -u kubelet`."
         yield Finding("node-not-ready", f"{name} is not ready: {status.reason}", remedy)
+    elif absence := absence_of(node):
+        yield absence.finding()
     elif dig(node, "spec", "unschedulable"):
         yield Finding("node-unschedulable", f"{name} is cordoned", f"kubectl uncordon {name}")
     else:
