@@ -3,8 +3,12 @@
 from pyinfra_kubevirt.deploys._importing import garbage_collection_paused
 
 with garbage_collection_paused():
+    from pyinfra_kubevirt.deploys.backup import backup
+    from pyinfra_kubevirt.deploys.kernel import kernel
+    from pyinfra_kubevirt.deploys.maintenance import maintenance
     from pyinfra_kubevirt.deploys.openshift import openshift
     from pyinfra_kubevirt.deploys.reset import reset
+    from pyinfra_kubevirt.deploys.restore import restore
     from pyinfra_kubevirt.deploys.s00_host import host
     from pyinfra_kubevirt.deploys.s01_preflight import preflight
     from pyinfra_kubevirt.deploys.s02_kubernetes import kubernetes
@@ -21,22 +25,28 @@ with garbage_collection_paused():
     from pyinfra_kubevirt.deploys.s13_metallb import metallb
     from pyinfra_kubevirt.deploys.s14_windows_vm_reimport import windows_vm_reimport
     from pyinfra_kubevirt.deploys.site import site
+    from pyinfra_kubevirt.deploys.upgrade import upgrade
 
 __all__ = [
+    "backup",
     "gpu",
     "host",
+    "kernel",
     "kubernetes",
     "kubevirt",
     "lan",
     "lifecycle_validation",
+    "maintenance",
     "metallb",
     "metrics_server",
     "minio_cdi",
     "openshift",
     "preflight",
     "reset",
+    "restore",
     "site",
     "storage",
+    "upgrade",
     "validation",
     "windows_vm",
     "windows_vm_reimport",

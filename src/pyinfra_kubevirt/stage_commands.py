@@ -12,7 +12,9 @@ _STAGE_FILE = re.compile(
     r"""
     (?P<command>\bpyinfra\ (?:-\S+\ )*\S+\.py\ )?
     (?P<quote>`)?
-    (?<![\w/.-])deploys/(?:s\d\d_|(?=(?:site|reset|openshift)\.))(?P<name>\w+)\.py\b
+    (?<![\w/.-])deploys/
+    (?:s\d\d_|(?=(?:site|reset|openshift|upgrade|kernel|maintenance|backup|restore)\.))
+    (?P<name>\w+)\.py\b
     (?(quote)(?P<options>[^`\n]*)`)
     """,
     re.VERBOSE,

@@ -1,6 +1,6 @@
 """kubeadm's configuration, and what a host's files say about the cluster on it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -200,6 +200,21 @@ def endpoint_conflicts(cluster: ClusterFiles, settings: Settings) -> Iterator[Fi
         )
 
 
+def endpoint_faults(
+    name: str, found: Sequence[str], control_plane: Sequence[str], *, is_worker: bool
+) -> Iterator[Finding]:
+    """Yield a finding unless one of the addresses `found` for the name is the control plane's."""
+    if not any(not is_worker if ip.startswith("127.") else ip in control_plane for ip in found):
+        leads = f"resolves to {', '.join(found)}" if found else "does not resolve"
+        yield Finding(
+            "endpoint-elsewhere",
+            f"on this host, the control_plane_endpoint {name} {leads}, and the control plane "
+            f"has {', '.join(control_plane)}",
+            "Point the name at the control plane, in DNS or in each host's /etc/hosts. If a load "
+            "balancer is in between, add endpoint-elsewhere to waived_findings.",
+        )
+
+
 def name_conflicts(files: ClusterFiles, node: str) -> Iterator[Finding]:
     """Yield a finding if the cluster knows the host under another node name.
 
@@ -221,7 +236,7 @@ def version_conflicts(
         yield Finding(
             "kubernetes-version-differs",
             f"{who} runs Kubernetes {running}, and the settings ask for {wanted}",
-            f"Set kubernetes_version to {running}. To change it, upgrade with `kubeadm upgrade`, "
-            "one minor at a time, and then set the new version.",
+            f"To upgrade, run deploys/upgrade.py. Otherwise set kubernetes_version to {running}, "
+            "or leave it unset.",
             is_waivable=False,
         )
