@@ -152,7 +152,7 @@ def _how_it_ended(session: Session, guest: Guest, vm: Ref) -> Iterator[Finding]:
         if launcher and time.monotonic() > deadline:
             problem = f"Windows is installed on guest {guest.name}, but {awaited} does not answer"
             remedy = "To go on waiting, run again. To stop waiting, drop the guest's unattended."
-            raise with_screen(launcher, "install-stalled", problem, remedy)
+            raise with_screen("install-stalled", problem, remedy, launcher)
         session.progress(f"guest {guest.name} is booting: waiting for {awaited}")
         time.sleep(2)
     session.log(f"Windows is installed on guest {guest.name}, and answers RDP with {security}")

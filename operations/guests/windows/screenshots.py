@@ -10,7 +10,7 @@ from pyinfra_kubevirt.remote.downloads import cache_folder
 from pyinfra_kubevirt.remote.launcher import Launcher
 
 
-def with_screen(launcher: Launcher, code: str, problem: str, remedy: str) -> Refusal:
+def with_screen(code: str, problem: str, remedy: str, launcher: Launcher) -> Refusal:
     """Return a refusal that names a screenshot, and the command that opens the live screen."""
     name = Ref.of(launcher.vmi).name
     file = cache_folder("screenshots") / f"{name}-{datetime.now():%Y%m%d-%H%M%S}.png"

@@ -46,11 +46,11 @@ def boot_from_cd(session: Session, launcher: Launcher) -> None:
                 return
             time.sleep(_BETWEEN_KEYS)
     raise with_screen(
-        launcher,
         "install-not-booted",
         f"guest {vm.name} did not boot from its install CD",
         "If the screen says Access Denied, Secure Boot does not trust the CD. If the guest's "
         "firmware is only slow, raise guest_boot_timeout.",
+        launcher,
     )
 
 
@@ -76,12 +76,12 @@ def wait_for_setup(session: Session, vm: Ref) -> None:
             last, moved_at = mark, now
         if now - moved_at > timeout or now - began > _MOST_TIMEOUTS * timeout:
             raise with_screen(
-                launcher,
                 "install-stalled",
                 f"the install of guest {vm.name} has stalled at this step: {doing}",
                 f"If Windows has started, read {LOGS}\\setup.log there. To go on waiting, run "
-                "again. To erase the system disk and start over, run "
+                "again. To start over, which loses what is on the system disk, run "
                 f"`deploys/s14_windows_vm_reimport.py --data confirm_reimport={vm.name}` first.",
+                launcher,
             )
         time.sleep(_BETWEEN_LOOKS)
 

@@ -128,10 +128,10 @@ def _generalize(session: Session, vm: Ref) -> None:
             has_begun |= lines is not None
             if lines and lines[0] == "failed":
                 said = "".join(filter(str.isprintable, " ".join(lines[1:])))[-1500:]
-                raise with_screen(launcher, "sysprep-failed", f"Sysprep failed: {said}", again)
+                raise with_screen("sysprep-failed", f"Sysprep failed: {said}", again, launcher)
             if time.monotonic() - began > timeout * (_TIMEOUTS if has_begun else 1):
                 why = "Sysprep does not end" if has_begun else "the copy's agent does not answer"
-                raise with_screen(launcher, "sysprep-failed", why, again)
+                raise with_screen("sysprep-failed", why, again, launcher)
         session.progress("Sysprep is running" if has_begun else "waiting for the copy's agent")
         time.sleep(5)
 

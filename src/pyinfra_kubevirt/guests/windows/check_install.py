@@ -47,7 +47,7 @@ def unread_keys(guest: Guest, disk: Object | None) -> Iterator[Finding]:
             "first-boot-only",
             f"guest {guest.name} has unattended, but its disk was made without it, and only a new "
             "disk is set up",
-            "To lose what is on its system disk and install: pyinfra inventory.py "
+            "This loses what is on its system disk, so that site can install: pyinfra inventory.py "
             f"deploys/s14_windows_vm_reimport.py --data confirm_reimport={guest.name}",
             Severity.WARNING,
         )
