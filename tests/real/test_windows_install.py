@@ -34,7 +34,7 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def windows(target, photos, tmp_path_factory):
+def windows(target, photos, tmp_path_factory, request):
     """The target, with the Windows guest in place of the Linux one."""
     if OWN_ISO and os.environ.get("LAB_WINDOWS_ACCEPT_EULA") != "yes":
         pytest.fail("to accept Microsoft's licence terms, set LAB_WINDOWS_ACCEPT_EULA=yes")
@@ -47,7 +47,7 @@ def windows(target, photos, tmp_path_factory):
     if driver:
         target.send_image(Path(driver), DRIVER)
     listing = f"kubectl --kubeconfig /etc/kubernetes/admin.conf -n {target.namespace} get vmi"
-    if linux["name"] in target.try_sudo(listing).stdout:
+    if was_running := linux["name"] in target.try_sudo(listing).stdout:
         target.act("stop")
     target.guest = {
         "name": NAME,
@@ -68,6 +68,8 @@ def windows(target, photos, tmp_path_factory):
         target.settings["waived_findings"] = "windows-requirements"
     yield target
     target.guest = linux
+    if was_running and not request.session.testsfailed:
+        target.act("start")
 
 
 def test_one_run_of_site_installs_windows_and_spares_the_data_disk(windows, photos):
