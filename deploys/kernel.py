@@ -1,6 +1,7 @@
 """A kernel update that is gated on the cards. Site never runs it."""
 
 from pyinfra_kubevirt.deploys._certificates import keep_certificates_valid
+from pyinfra_kubevirt.operations.cluster import control_plane
 from pyinfra_kubevirt.operations.maintenance import kernel_default, kernel_trial
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
@@ -17,6 +18,8 @@ def kernel(settings: Settings) -> None:
     keep_certificates_valid(settings)
     kernel_trial.tried(name="The newest kernel is proven with the cards")
     kernel_trial.guests_started(name="No guest is left off")
+    if settings.builds_cluster:
+        control_plane.kubeconfig(name="The login user has a kubeconfig")
 
 
 run_as_file(__name__, kernel)

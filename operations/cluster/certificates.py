@@ -13,7 +13,7 @@ from pyinfra_kubevirt.cluster.certificates import AUTHORITIES, KUBELET_CERTIFICA
 from pyinfra_kubevirt.cluster.join import has_joined
 from pyinfra_kubevirt.cluster.kubeadm import Progress
 from pyinfra_kubevirt.facts._certificates import TASKS
-from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.host.check_node import REPLACE_AUTHORITY
 from pyinfra_kubevirt.operations.cluster.node import node_state
 from pyinfra_kubevirt.operations.common import files
@@ -24,6 +24,13 @@ _CONFIG = "/run/pyinfra-kubevirt-signing"
 _VERSION = "KUBEADM_VERSION"
 _LAPSED = ("kubelet-certificate-expired", "node-not-ready")
 _POLL_SECONDS = 3
+_WORKERS_LEFT_OUT = Finding(
+    "workers-left-out",
+    "this run leaves out workers, whose own certificates may have expired too; a few minutes "
+    "after the API is back, it evicts the guests of a worker that does not report",
+    "Run without --limit. If a worker is off, run deploys/site.py again when it is on.",
+    Severity.WARNING,
+)
 
 
 @step
@@ -56,6 +63,8 @@ def renewed(session: Session) -> Steps:
         actions.append(f"restart {', '.join(sorted(restarted))} with their new certificates")
     if not actions:
         return
+    if expired and len(session.peers) < len(session.roster.hosts):
+        session.judge([_WORKERS_LEFT_OUT])
     yield Change("\n    and ".join(actions) + "; guests keep running")
     if due:
         _kubeadm(session, "certs renew all")

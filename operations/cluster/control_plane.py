@@ -110,7 +110,8 @@ def kubeconfig(session: Session) -> Steps:
     record = files.read_record(session)
     admin = state.digests.get(kubeadm.ADMIN_CONF)
     places = [f"{state.home}/{name}" for name in KUBECONFIGS] if state.home else []
-    if not places or (admin and admin in map(state.digests.get, places)):
+    is_renewed = session.is_planned("certificate-expiring")
+    if not places or (admin and admin in map(state.digests.get, places) and not is_renewed):
         return
     free = [
         path

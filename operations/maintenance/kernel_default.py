@@ -1,5 +1,11 @@
 """Keeps GRUB's default on the kernel that is known to work, whatever is installed after it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import gevent
+from gevent.event import Event
+
 from pyinfra_kubevirt.facts.kernels import GrubMenu
 from pyinfra_kubevirt.findings import Finding, Refusal, Severity
 from pyinfra_kubevirt.host import kernels, paths
@@ -68,12 +74,35 @@ def choose_trial(session: Session) -> None:
 
 def disarm(session: Session) -> None:
     """Call off the trial's own reboot, and a one-time choice that GRUB has not spent."""
-    script = f"""systemctl stop {kernels.WAY_BACK_UNIT} 2>/dev/null || true
+    _tell_way_back(session, "stop")
+    session.forget()
+
+
+@contextmanager
+def way_back_put_off(session: Session) -> Iterator[None]:
+    """Keep restarting the trial's countdown, which then runs out only if the host is cut off."""
+    has_ended, pause = Event(), min(60, session.settings.reboot_timeout / 4)
+
+    def keep_in_touch() -> None:
+        while not has_ended.wait(pause):
+            with suppress(Refusal):
+                _tell_way_back(session, "try-restart")
+
+    _tell_way_back(session, "try-restart")
+    beside = gevent.spawn(keep_in_touch)
+    try:
+        yield
+    finally:
+        has_ended.set()
+        beside.join()
+
+
+def _tell_way_back(session: Session, order: str) -> None:
+    script = f"""systemctl {order} {kernels.WAY_BACK_UNIT} 2>/dev/null || true
 if grep -qsx next_entry={kernels.TRIAL_ID} {kernels.ENVIRONMENT}; then
     grub-editenv {kernels.ENVIRONMENT} unset next_entry; sync {kernels.ENVIRONMENT}
 fi"""
-    session.shell.run(script, doing="ending the kernel's trial")
-    session.forget()
+    session.shell.run(script, doing="clearing GRUB's one-time choice")
 
 
 @check
@@ -83,14 +112,13 @@ def none_waits(session: Session) -> None:
         return
     menu = session.fact(GrubMenu)
     if menu.kernels and (newest := menu.kernels[0].release) != menu.default:
-        waiting = Finding(
-            "kernel-untried",
-            f"Linux {newest} is installed, but {menu.default} stays the default until the cards "
-            "are proven on it",
-            "When the guests can be off for a while, run deploys/kernel.py.",
-            Severity.WARNING,
-        )
-        session.judge([waiting])
+        problem = f"Linux {newest} is installed, but {menu.default} stays the default until the "
+        problem += "cards are proven on it"
+        remedy = "When the guests can be off for a while, run deploys/kernel.py."
+        if menu.offers_trial and running(session) == newest:
+            problem += "; its trial was interrupted, so the host will soon reboot by itself"
+            remedy = "To finish the trial instead, run deploys/kernel.py now."
+        session.judge([Finding("kernel-untried", problem, remedy, Severity.WARNING)])
 
 
 @step

@@ -112,12 +112,12 @@ def _trial(session: Session, old: Kernel, new: Kernel, guests: list[str]) -> Ste
                     kernel_default.make_default(session, old)
                     yield from resume_guests(session)
             raise
-        kernel_default.disarm(session)
     try:
-        _require_running(session, new)
-        yield from _proven(session)
-        # After a crash on the way, the proof may have been made on the old kernel.
-        _require_running(session, new)
+        with kernel_default.way_back_put_off(session):
+            _require_running(session, new)
+            yield from _proven(session)
+            # After a crash on the way, the proof may have been made on the old kernel.
+            _require_running(session, new)
     except Refusal as failure:
         rejection = _rejected(old, new, failure)
         try:
@@ -145,8 +145,11 @@ def _go_back(session: Session, old: Kernel, new: Kernel, guests: list[str]) -> S
     yield Change(f"go back to Linux {old.release}, since {new.release} has failed")
     if not session.shell.link.is_up:
         _wait_for_the_way_back(session, old)
-    kernel_default.make_default(session, old)
+    session.forget()
     if running(session) != old.release:
+        # The old kernel is still the default, so leaving the new one needs no write to the disk.
+        with suppress(Refusal):
+            kernel_default.disarm(session)
         # The API may be down on this kernel, so it is asked only if some guest runs.
         if session.fact(BootSetup).qemu_processes:
             yield from proof.remove_leftovers(session)
@@ -154,6 +157,7 @@ def _go_back(session: Session, old: Kernel, new: Kernel, guests: list[str]) -> S
             shut_down_guests(session)
         _reboot(session, old)
     try:
+        kernel_default.make_default(session, old)
         yield from _proven(session)
     except Refusal:
         yield from _start(session, [])
@@ -216,7 +220,7 @@ def _reboot(session: Session, old: Kernel) -> None:
 def _wait_for_the_way_back(session: Session, old: Kernel) -> None:
     """Wait for a host that could not be reached. After `reboot_timeout` it reboots by itself."""
     deadline = time.monotonic() + 2 * session.settings.reboot_timeout
-    session.log(f"The host is not back yet. Waiting in case it goes back to Linux {old.release}.")
+    session.log(f"The host does not answer. Waiting in case it goes back to Linux {old.release}.")
     while time.monotonic() < deadline:
         with suppress(ConnectionLost):
             session.shell.attempt("udevadm settle --timeout 60")

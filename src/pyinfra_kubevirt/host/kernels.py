@@ -116,6 +116,9 @@ def cannot_try_once(menu: Menu, cmdline: Sequence[str]) -> Iterator[Finding]:
     elif re.search(r"(?m)^\s*set timeout=-1$", menu.config):
         problem = "GRUB's menu can wait for a key for ever"
         remedy = "Set GRUB_TIMEOUT and GRUB_RECORDFAIL_TIMEOUT to 0 or more, and run update-grub."
+    elif re.search(r"(?m)^\s*set superusers=", menu.config):
+        # Even with --unrestricted entries, the submenu that holds an older kernel asks for it.
+        problem, remedy = "GRUB's menu can ask for a password", "Remove GRUB's password."
     else:
         return
     yield Finding(

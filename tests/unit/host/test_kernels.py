@@ -80,6 +80,7 @@ def test_the_trial_boots_the_new_kernel_once_and_leaves_the_default():
         ({}, ("ro",), "GRUB did not boot"),
         ({"config": entry("mine", OLD)}, CMDLINE, "not a menu as update-grub makes it"),
         ({"config": menu().config + "  set timeout=-1\n"}, CMDLINE, "wait for a key"),
+        ({"config": menu().config + 'set superusers="root"\n'}, CMDLINE, "ask for a password"),
     ],
 )
 def test_a_grub_that_cannot_go_back_is_refused(changes, cmdline, problem):

@@ -1,5 +1,6 @@
 """What a trial decides when the host misbehaves in ways that the lab does not stage."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -23,6 +24,9 @@ class Host:
 
     def make_default(self, session, kernel):
         self.default, self.once = kernel.release, None
+
+    def way_back_put_off(self, session):
+        return nullcontext()
 
     def disarm(self, session):
         self.once = None
