@@ -24,7 +24,8 @@ COMPONENTS = ("local-path", "kubevirt", "cdi", "metrics-server", "metallb", "mul
 # Debian 13 has containerd 1.7. Its successor has version 2, as Ubuntu 24.04 does.
 CONTAINERD_SUITE = "forky"
 
-_SETTINGS = Settings.from_data(VERSIONS)
+# With a Windows guest, so that the CD of virtio drivers is among the images.
+_SETTINGS = Settings.from_data(VERSIONS | {"windows_vm_image_remote_path": "/srv/windows.iso"})
 # The lab makes the control plane's images itself, and nothing here starts KubeVirt's exports.
 _NOT_NEEDED = ("kube-", "pause", "virt-exportproxy")
 
