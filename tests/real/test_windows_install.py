@@ -46,8 +46,8 @@ def windows(target, photos, tmp_path_factory, request):
     driver = os.environ.get("LAB_WINDOWS_DRIVER") if OWN_ISO else folder / "driver"
     if driver:
         target.send_image(Path(driver), DRIVER)
-    listing = f"kubectl --kubeconfig /etc/kubernetes/admin.conf -n {target.namespace} get vmi"
-    if was_running := linux["name"] in target.try_sudo(listing).stdout:
+    listing = f"kubectl --kubeconfig /etc/kubernetes/admin.conf -n {target.namespace} get vm"
+    if has_linux := linux["name"] in target.try_sudo(listing).stdout:
         target.act("stop")
     target.guest = {
         "name": NAME,
@@ -68,7 +68,7 @@ def windows(target, photos, tmp_path_factory, request):
         target.settings["waived_findings"] = "windows-requirements"
     yield target
     target.guest = linux
-    if was_running and not request.session.testsfailed:
+    if has_linux and not request.session.testsfailed:
         target.act("start")
 
 
