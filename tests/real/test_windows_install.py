@@ -1,6 +1,5 @@
 """An unattended install on a real KubeVirt, from LAB_WINDOWS_ISO or else from the stand-in."""
 
-import hashlib
 import os
 import re
 import secrets
@@ -21,27 +20,21 @@ PHOTOS, DRIVER = "/var/tmp/pyinfra-kubevirt-photos.qcow2", "/var/tmp/pyinfra-kub
 SMALL = {"cpus": 1, "memory": "512Mi", "disk_size": "2Gi", "secure_boot": False, "tpm": False}
 
 
-def data_digest(target):
-    claim = target.get(f"-n {target.namespace} pvc {NAME}-disk-photos")
+def start_of(target, volume):
+    claim = target.get(f"-n {target.namespace} pvc {volume}")
     spec = target.get(f"pv {claim['spec']['volumeName']}")["spec"]
     folder = (spec.get("hostPath") or spec["local"])["path"]
-    return target.sudo(f"head -c 16M {folder}/disk.img | sha256sum")
+    return target.sudo(f"od -Ax -tx1 -N16M {folder}/disk.img")
 
 
 @pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    return marks.photos_image(tmp_path_factory.mktemp("photos"))
-
-
-@pytest.fixture(scope="module")
-def windows(target, photos, tmp_path_factory, request):
+def windows(target, tmp_path_factory, request):
     """The target, with the Windows guest in place of the Linux one."""
     if OWN_ISO and os.environ.get("LAB_WINDOWS_ACCEPT_EULA") != "yes":
         pytest.fail("to accept Microsoft's licence terms, set LAB_WINDOWS_ACCEPT_EULA=yes")
     folder, linux = tmp_path_factory.mktemp("windows"), target.guest
     target.send_image(Path(OWN_ISO) if OWN_ISO else windows_iso(), ISO)
-    target.sudo(f"rm -f {PHOTOS}")
-    target.send_image(photos, PHOTOS)
+    target.send_image(marks.photos_image(folder), PHOTOS)
     (folder / "driver").write_bytes(b"MZ" + bytes(100_000))
     driver = os.environ.get("LAB_WINDOWS_DRIVER") if OWN_ISO else folder / "driver"
     if driver:
@@ -72,14 +65,19 @@ def windows(target, photos, tmp_path_factory, request):
         target.act("start")
 
 
-def test_one_run_of_site_installs_windows_and_spares_the_data_disk(windows, photos):
+def test_one_run_of_site_installs_windows(windows):
     assert "answers RDP with NLA" in succeeded(windows.pyinfra("site"))
     volumes = windows.get(f"-n {windows.namespace} vmi {NAME}")["spec"]["volumes"]
     assert [each["name"] for each in volumes] == ["system", "disk-photos"]
     assert "sysprep" not in windows.kubectl(f"-n {windows.namespace} get secrets")
-    if not OWN_ISO:  # The real Windows writes to a disk that it has mounted.
-        original = photos.with_suffix(".raw").read_bytes()[: 16 << 20]
-        assert data_digest(windows).startswith(hashlib.sha256(original).hexdigest())
+
+
+@pytest.mark.skipif(bool(OWN_ISO), reason="the real Windows may write to any disk that it finds")
+def test_the_data_disk_is_as_its_image_was(windows):
+    source = windows.get(f"-n {windows.namespace} dv {NAME}-disk-photos")["spec"]["source"]
+    original = start_of(windows, source["pvc"]["name"])
+    assert " 53 ef " in original, "the image has no ext4 in it"
+    assert start_of(windows, f"{NAME}-disk-photos") == original
 
 
 def test_a_rerun_is_quiet_and_stage_10_has_the_guests_word_on_its_card(windows):
