@@ -1,7 +1,7 @@
 """How a worker joins: kubeadm's configuration, its token, and what rules a join out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from secrets import choice
 from string import ascii_lowercase, digits
@@ -125,4 +125,6 @@ def node_conflicts(
         )
     else:
         running = dig(live, "status", "nodeInfo", "kubeletVersion", default="").partition("+")[0]
-        yield from kubeadm.version_conflicts(running, settings.kubernetes_version, "this node")
+        remedy = "Run deploys/upgrade.py, with kubernetes_version unset or as on the control plane."
+        for each in kubeadm.version_conflicts(running, settings.kubernetes_version, "this node"):
+            yield replace(each, remedy=remedy)
