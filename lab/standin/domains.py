@@ -1,5 +1,6 @@
 """What a guest looks like from the lab's host: a QEMU process and `virsh`, in its launcher."""
 
+import re
 import subprocess
 import threading
 import time
@@ -9,13 +10,14 @@ from lab.standin.api import Object
 from lab.standin.cluster import Cluster, log
 from lab.standin.objects import dig, is_deleting, labels_of, name_of, namespace_of, uid_of
 
-# The guest takes five seconds to shut down. QEMU then takes a few to let go of its memory.
+# The guest takes five seconds to shut down. QEMU then lingers, so that a slow stand-in sees that.
 _START = """
 mkfifo /guest/button
 printf '#!/bin/sh\\n[ "$2" = %s ] || exit 1\\n[ "$1" != shutdown ] || echo 1<>/guest/button\\n' \\
     "$1" >/bin/virsh
 chmod +x /bin/virsh
-qemu='printf qemu-kvm >/proc/self/comm; read x </guest/button; sleep 5; : >/guest/off; sleep 5; :'
+qemu='printf qemu-kvm >/proc/self/comm; read x </guest/button
+sleep 5; : >/guest/off; sleep 15; :'
 sh -c "$qemu" qemu-kvm -name "guest=$1,debug-threads=on" </dev/null >/dev/null 2>&1 &
 """
 
@@ -23,11 +25,11 @@ sh -c "$qemu" qemu-kvm -name "guest=$1,debug-threads=on" </dev/null >/dev/null 2
 def handler_is_awake() -> bool:
     for status in Path("/proc").glob("[0-9]*/stat"):
         try:
-            if " (virt-handler) T " in status.read_text():
-                return False
+            if re.search(r" \(virt-handler\) [^TZ]", status.read_text()):
+                return True
         except OSError:
             continue
-    return True
+    return False
 
 
 class Domains:

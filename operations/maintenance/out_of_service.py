@@ -81,10 +81,17 @@ def node_is_ready(session: Session) -> None:
 def put_back(session: Session) -> Steps:
     if not (record := absence_of(_node(session))):
         yield from node_downtime.resume_guests(session)
+        if not session.previewing:
+            # A run that was killed may have asked for their start, and no more.
+            _await(session, _about_to_run(session))
         return
     client, settings = session.cluster, session.settings
     kept_off = [vm_ref(settings, guest) for guest in settings.declared_guests if guest.is_kept_off]
-    returning = [vm for vm in record.guests if vm not in kept_off and client.get(vm)]
+    if gone := [vm for vm in record.guests if not client.get(vm)]:
+        session.log(
+            f"Removed or renamed since the host left service, so not started: {_names(gone)}"
+        )
+    returning = [vm for vm in record.guests if vm not in (*kept_off, *gone)]
     then = f", and start {_names(returning)}" if returning else ""
     yield Change(f"put node {session.node_name} back in service{then}")
     # The VMs take over the record before it goes, so that a rerun after a kill still starts them.
@@ -92,11 +99,26 @@ def put_back(session: Session) -> Steps:
         client.patch(vm, {"metadata": {"annotations": {power.RESUME: record.guests[vm]}}})
     client.patch(node_ref(session), record.ending)
     node_downtime.start_again(session, returning)
-    for vm in returning:
-        if power.is_owed_a_start(client.get(vm)):
+    _await(session, returning)
+
+
+def _await(session: Session, machines: list[Ref]) -> None:
+    for vm in machines:
+        if power.is_owed_a_start(session.cluster.get(vm)):
             session.log(f"Guest {vm.name} no longer fits the hardware; deploys/site.py starts it")
         else:
             power.wait_running(session.cluster_handle, vm)
+
+
+def _about_to_run(session: Session) -> list[Ref]:
+    client = session.cluster
+    refs = [vm_ref(session.settings, guest) for guest in guests_here(session)]
+    seen = ((ref, client.get(ref), client.get(instance_of(ref))) for ref in refs)
+    return [
+        ref
+        for ref, vm, vmi in seen
+        if vm and not stays_off(vm, vmi) and dig(vmi, "status", "phase") != "Running"
+    ]
 
 
 def _node(session: Session) -> Object:
@@ -133,6 +155,8 @@ def _machines_to_stop(session: Session) -> Iterator[tuple[Object, bool]]:
 def _stop(session: Session, vm: Object) -> power.Shutdown:
     if is_ours(vm):
         return power.stop_for_good(session.cluster_handle, Ref.of(vm))
+    if power.is_owed_a_start(vm):
+        session.cluster.patch(Ref.of(vm), {"metadata": {"annotations": {power.RESUME: None}}})
     return power.stop(session.cluster_handle, Ref.of(vm))
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from lab.rig import Card, make_qcow2, wait_until
+from lab.standin.processes import free_port
 from pyinfra_kubevirt.host import paths
 from pyinfra_kubevirt.objects.maintenance import MAINTENANCE
 from tests.rig.apt_repository import bare_rig
@@ -71,6 +72,13 @@ def test_site_passes_and_starts_nothing_not_even_a_new_guest(rig):
     refused(rig.pyinfra("deploys/s07_windows_vm.py"), "host-out-of-service")
     result = guest(rig, "start", "cad")
     assert result.returncode == 1 and "host-out-of-service" in result.stderr
+    assert running(rig) == set()
+
+
+def test_site_passes_on_the_others_while_the_worker_does_not_answer(rig, monkeypatch):
+    worker = rig.hosts[1]
+    monkeypatch.setitem(worker.data, "ssh_port", free_port(worker.address))
+    assert succeeded(rig.pyinfra(SITE, "--limit", "plane")).count("Now: ") == 0
     assert running(rig) == set()
 
 

@@ -20,7 +20,7 @@ process virt-handler kubepods handler
 process virt-launcher kubepods launcher
 process qemu-system-x86 machine of-libvirt
 for name in $GUESTS; do process qemu-kvm kubepods $name; done
-PATH=$PWD:$PATH sh script 3; echo "exit $?"
+PATH=$PWD:$PATH sh script 4; echo "exit $?"
 sleep 0.2
 for name in handler launcher of-libvirt; do
     grep -qs 'sleep) S' /mnt/$(cat $name.pid)/stat && echo "$name runs"
@@ -33,6 +33,7 @@ echo "$3 $4, handler $(cut -d' ' -f3 /mnt/$(cat handler.pid)/stat)" >>calls
 case $3.$4 in
     shutdown.vms_paused) exit 1 ;;
     shutdown.vms_deaf) ;;
+    *.vms_hung) exec sleep 20 2>/dev/null ;;
     shutdown.*) rm -r /proc/$pid ;;
 esac
 """
@@ -50,7 +51,7 @@ def shut_down(tmp_path):
         sandbox = [
             *(programs.ensure() / "bwrap", "--unshare-user", "--unshare-pid", "--die-with-parent"),
             *("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/mnt", "--tmpfs", "/proc"),
-            *("--bind", tmp_path, tmp_path, "--chdir", tmp_path),
+            *("--tmpfs", "/run", "--bind", tmp_path, tmp_path, "--chdir", tmp_path),
         ]
         env = {"PATH": "/usr/bin:/bin", "STATE": "stopping", "GUESTS": guests} | variables
         result = subprocess.run(
@@ -69,10 +70,10 @@ def test_guests_shut_down_unseen_by_virt_handler_and_other_qemus_are_left(shut_d
 
 
 def test_a_guest_that_does_not_answer_holds_the_host_only_for_the_given_time(shut_down):
-    said, calls = shut_down("vms_deaf vms_paused vms_cad")
+    said, calls = shut_down("vms_deaf vms_hung vms_paused vms_cad")
     assert "resume vms_paused, handler T" in calls
     assert {"vms_cad is off", "exit 1"} <= set(said)
-    assert "vms_deaf has not shut down in 3 s, so its power is cut" in said
+    assert "vms_deaf has not shut down in 4 s, so its power is cut" in said
 
 
 @pytest.mark.parametrize(("guests", "state"), [("vms_cad", "running"), ("", "stopping")])
@@ -86,4 +87,7 @@ def test_without_virsh_the_launchers_are_asked_with_virt_handler_awake(shut_down
     script.write_text(f'kill() {{ echo "$1 $(cat /proc/$2/comm)"; }}\n{script.read_text()}')
     said, _ = shut_down("vms_cad", NO_VIRSH="yes")
     signals = [line for line in said if line.startswith("-")]
-    assert signals[:3] == ["-STOP virt-handler", "-CONT virt-handler", "-TERM virt-launcher"]
+    asked = signals.index("-CONT virt-handler")
+    assert set(signals[:asked]) == {"-STOP virt-handler"}
+    assert signals[asked + 1] == "-TERM virt-launcher"
+    assert "-STOP virt-handler" not in signals[asked:]
