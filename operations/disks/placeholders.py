@@ -24,6 +24,10 @@ def with_data(session: Session, folders: Iterable[str]) -> list[str]:
     return _passing(session, folders, _HAS_DATA)
 
 
+def with_file(session: Session, folders: Iterable[str], name: str) -> list[str]:
+    return _passing(session, folders, f'[ -e "$folder"/{quote(name)} ]')
+
+
 def script_for(folders: Iterable[str]) -> str:
     """Return a script that puts a placeholder in place of each folder that is missing or empty."""
     return (

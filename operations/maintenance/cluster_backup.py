@@ -27,6 +27,7 @@ from pyinfra_kubevirt.operations.guests.copies.repository import (
     remember,
     repository_of,
 )
+from pyinfra_kubevirt.operations.maintenance.cluster_restore import report_unfinished
 from pyinfra_kubevirt.remote.restic import Repository
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, on_control_plane, step
 
@@ -68,6 +69,8 @@ def stored(session: Session) -> Steps:
 def store(session: Session) -> Steps:
     """The work of `stored`, for the control plane's session. It stops nothing."""
     _require_control_plane(session)
+    # A half-restored cluster would count as the newest backup, and could push out the good one.
+    report_unfinished(session, Severity.ERROR)
     if not session.settings.backup_repository:
         yield Change(f"{_WHAT} to {ON_HOST}, which keeps the newest {_KEPT_ON_HOST}")
         try:
@@ -91,12 +94,13 @@ def store(session: Session) -> Steps:
         _give_to_restic(session, repository, manifest)
     finally:
         _discard_copy(session)
-    if left_out := manifest.left_out():
+    left_out = [f"{each.claim}: {each.folder}" for each in manifest.left_out()]
+    if left_out := [*left_out, *manifest.other_volumes]:
         finding = Finding(
             "volume-not-backed-up",
-            "no guest of this library uses these volumes, so no backup holds their data:\n"
-            + "\n".join(f"{each.claim}: {each.folder}" for each in left_out),
-            "If you need them after a restore, back up those folders yourself.",
+            "these volumes are on the host, and no backup holds their data:\n"
+            + "\n".join(left_out),
+            "If you need them after a restore, back them up yourself.",
             Severity.WARNING,
         )
         session.judge([finding])
@@ -131,13 +135,8 @@ def _described(session: Session) -> ClusterManifest:
     machines = client.list(KUBEVIRT_API, "VirtualMachine")
     instances = {full_name(i): i for i in client.list(KUBEVIRT_API, "VirtualMachineInstance")}
     label = dig(client.get(Ref("v1", "Node", node)), "metadata", "labels", HOSTNAME, default=node)
-    volumes = layout.volumes_on(
-        {node, label},
-        client.list("v1", "PersistentVolume"),
-        client.list("v1", "PersistentVolumeClaim"),
-        client.list(CDI_API, "DataVolume"),
-        machines,
-    )
+    bound = client.list("v1", "PersistentVolume"), client.list("v1", "PersistentVolumeClaim")
+    volumes = layout.volumes_on({node, label}, *bound, client.list(CDI_API, "DataVolume"), machines)
     strategies = {full_name(vm): _run_as(vm, instances.get(full_name(vm))) for vm in machines}
     entry = files.read_record(session).cluster or ClusterEntry(origin="found")
     namespace = session.settings.vm_namespace
@@ -154,6 +153,7 @@ def _described(session: Session) -> ClusterManifest:
         machines=tuple(strategies),
         guests=layout.guests_among(machines, namespace, volumes, strategies),
         volumes=volumes,
+        other_volumes=layout.other_volumes_on({node, label}, *bound, machines),
     )
 
 

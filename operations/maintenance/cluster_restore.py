@@ -9,7 +9,7 @@ from shlex import join, quote
 
 from pyinfra_kubevirt import yamlio
 from pyinfra_kubevirt.cluster import etcd, kubeadm
-from pyinfra_kubevirt.findings import Refusal
+from pyinfra_kubevirt.findings import Refusal, Severity
 from pyinfra_kubevirt.guests.copies import cluster_manifest as layout
 from pyinfra_kubevirt.guests.copies import recovery
 from pyinfra_kubevirt.guests.copies.cluster_manifest import ClusterManifest
@@ -19,7 +19,8 @@ from pyinfra_kubevirt.host.files import File
 from pyinfra_kubevirt.objects import Ref, dig
 from pyinfra_kubevirt.operations.cluster.node import node_state
 from pyinfra_kubevirt.operations.common import files
-from pyinfra_kubevirt.operations.disks import placeholders
+from pyinfra_kubevirt.operations.disks import kept, placeholders
+from pyinfra_kubevirt.operations.guests.copies.capture import INCOMING
 from pyinfra_kubevirt.operations.guests.copies.repository import (
     install_restic,
     remember,
@@ -47,12 +48,27 @@ def unfinished(session: Session) -> Recovery | None:
     return Recovery.parse(file.content) if file else None
 
 
+def save(session: Session, chosen: Recovery) -> None:
+    files.store(session, recovery.RECORD, File.of(chosen.dump(), 0o600))
+
+
 def under_way(session: Session) -> Recovery:
     if (found := unfinished(session)) is None:
         raise Refusal.of(
             "record-unreadable", f"{recovery.RECORD} has gone", "Run deploys/restore.py again."
         )
     return found
+
+
+def report_unfinished(session: Session, severity: Severity) -> None:
+    if (found := unfinished(session)) and found.has_made(node_state(session).cluster):
+        session.judge([recovery.still_unfinished(found, severity)])
+
+
+@check
+def none_is_unfinished(session: Session) -> None:
+    if session.settings.builds_cluster:
+        report_unfinished(session, Severity.WARNING)
 
 
 @check
@@ -88,7 +104,7 @@ def backups_chosen(session: Session) -> Steps:
     if chosen != before:
         yield Change("\n    and ".join(lines))
         remember(session, repository)
-        files.store(session, recovery.RECORD, File.of(chosen.dump(), 0o600))
+        save(session, chosen)
 
 
 def _require_same_choice(session: Session, before: Recovery) -> None:
@@ -117,6 +133,8 @@ def _choose(session: Session, repository: Repository) -> tuple[Recovery, list[st
     declared = [guest.name for guest in settings.declared_guests]
     guests, findings = recovery.guest_backups(backup, manifest, contents, declared, surviving)
     documents = kubeadm.documents(settings, session.node_name)
+    findings += recovery.not_whole(_unsound(session, manifest, surviving))
+    findings += recovery.not_covered(manifest)
     session.judge([*recovery.misfits(manifest, documents, settings.vm_namespace), *findings])
     lines = [f"restore {each}" for each in (backup, *guests.values())]
     lines += [
@@ -125,6 +143,14 @@ def _choose(session: Session, repository: Repository) -> tuple[Recovery, list[st
         if manifest.folders_of(name) <= {*surviving}
     ]
     return Recovery(format=1, backup=backup, manifest=manifest, guests=guests), lines
+
+
+def _unsound(session: Session, manifest: ClusterManifest, surviving: list[str]) -> list[str]:
+    """Return those of the guests' surviving folders that no guest may start on."""
+    folders = {f for name in manifest.guests for f in manifest.folders_of(name)} & {*surviving}
+    disks = folders - {each.folder for each in manifest.volumes if each.is_state}
+    blank = disks - {*placeholders.with_file(session, disks, "disk.img")}
+    return sorted(blank | {*placeholders.with_file(session, folders, INCOMING)})
 
 
 @step
@@ -219,4 +245,7 @@ def closed(session: Session) -> Steps:
     blocked = placeholders.among(session, (each.folder for each in manifest.volumes))
     session.judge(recovery.not_restored([v for v in manifest.volumes if v.folder in blocked]))
     yield Change(f"end the restore, and remove {recovery.RECORD}")
+    # The cluster has taken over the disks that a reset had kept.
+    attached = {each.name for each in manifest.volumes}
+    kept.save(session, (d for d in kept.on_host(session) if d.volume_name not in attached))
     files.store(session, recovery.RECORD, None)

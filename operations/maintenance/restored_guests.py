@@ -8,11 +8,12 @@ from pyinfra_kubevirt.guests.copies.recovery import Recovery
 from pyinfra_kubevirt.guests.copies.storage import GuestStorage
 from pyinfra_kubevirt.guests.copies.unfinished import note, unfinished
 from pyinfra_kubevirt.guests.vm import instance_of
+from pyinfra_kubevirt.kube.errors import ApiError
 from pyinfra_kubevirt.kube.wait import wait_until
 from pyinfra_kubevirt.kube.why_not_ready import pods_behind
 from pyinfra_kubevirt.objects import Object, Ref, dig, is_true
 from pyinfra_kubevirt.objects.cluster import full_name
-from pyinfra_kubevirt.objects.labels import KUBEVIRT_API, is_ours
+from pyinfra_kubevirt.objects.labels import CDI_API, KUBEVIRT_API, is_ours
 from pyinfra_kubevirt.objects.run_state import stays_off
 from pyinfra_kubevirt.objects.status import Status, progressing, ready
 from pyinfra_kubevirt.operations.disks import placeholders
@@ -22,13 +23,16 @@ from pyinfra_kubevirt.operations.guests.copies import attach
 from pyinfra_kubevirt.operations.guests.copies.lookup import declared, read_storage
 from pyinfra_kubevirt.operations.guests.copies.repository import repository_of
 from pyinfra_kubevirt.operations.guests.copies.restore import arguments_of, bring_back
-from pyinfra_kubevirt.operations.maintenance.cluster_restore import under_way
+from pyinfra_kubevirt.operations.maintenance.cluster_restore import save, under_way
 from pyinfra_kubevirt.runtime import Change, Session, Steps, check, step
 from pyinfra_kubevirt.runtime.step import UNFORESEEABLE
 
 RAN_AS = "pyinfra-kubevirt/ran-as"
 """Unlike `power.RESUME`, nothing starts a guest for this annotation."""
-_NEEDED = ("virt-api", "virt-controller", "virt-handler", "cdi-apiserver", "cdi-deployment")
+_NEEDED = (
+    *("virt-operator", "virt-api", "virt-controller", "virt-handler"),
+    *("cdi-operator", "cdi-apiserver", "cdi-deployment"),
+)
 _TASKS = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
 
 
@@ -60,7 +64,7 @@ def kubevirt_is_back(session: Session) -> None:
             if not any(is_back(pod, each["kind"]) for pod in pods_behind(client, each))
         ]
         names = ", ".join(Ref.of(each).name for each in workloads)
-        return progressing(f"not running yet: {names}") if names else ready()
+        return progressing(f"not running yet: {names}") if names else _webhooks(session)
 
     wait_until(
         client,
@@ -71,13 +75,30 @@ def kubevirt_is_back(session: Session) -> None:
     )
 
 
+def _webhooks(session: Session) -> Status:
+    """Their certificates last a day, so the operators may have to renew the backup's first."""
+    client = session.cluster
+    for kind in ((KUBEVIRT_API, "VirtualMachine"), (CDI_API, "DataVolume")):
+        for each in session.cluster.list(*kind)[:1]:
+            client.patience = 0
+            try:
+                patch = {"metadata": {"annotations": {RAN_AS: "Halted"}}}
+                client.patch(Ref.of(each), patch, dry_run=True)
+            except ApiError as error:
+                if error.is_transient:
+                    return progressing(error.message)
+    return ready()
+
+
 @step
 def held_off(session: Session) -> Steps:
-    """Stop each VM that lacks a volume from trying to start, which would take its card."""
+    """Halt our guests until their cards are proven, and any other VM that lacks a volume."""
     chosen, client = under_way(session), session.cluster
     volumes = chosen.manifest.volumes
     blocked = placeholders.among(session, (each.folder for each in volumes))
     lacking = {vm for each in volumes if each.folder in blocked for vm in each.machines}
+    if not chosen.has_held_guests:
+        lacking |= set(map(chosen.manifest.full_name, chosen.manifest.guests))
     patches = {
         Ref.of(vm): patch
         for vm in client.list(KUBEVIRT_API, "VirtualMachine")
@@ -86,10 +107,12 @@ def held_off(session: Session) -> Steps:
     }
     if patches:
         session.plan(UNFORESEEABLE)
-        yield Change(f"keep {', '.join(vm.name for vm in patches)} off until its disks are back")
+        yield Change(f"keep {', '.join(vm.name for vm in patches)} off for now")
         for ref, patch in patches.items():
             if is_ours(client.patch(ref, patch)):
                 power.stop_for_good(session.cluster_handle, ref)
+    if not (chosen.has_held_guests or session.previewing):
+        save(session, chosen.model_copy(update={"has_held_guests": True}))
 
 
 def _holding(chosen: Recovery, vm: Object, vmi: Object | None, blocked: list[str]) -> Object:
@@ -102,11 +125,13 @@ def _holding(chosen: Recovery, vm: Object, vmi: Object | None, blocked: list[str
         patch["spec"] = halted
     saved = manifest.guests.get(name) if full_name(vm) == manifest.full_name(name) else None
     lost = {each.name for each in manifest.volumes if each.folder in blocked}
+    wanted: dict[str, str | None] = {}
+    if saved and not chosen.has_held_guests:
+        wanted[RAN_AS] = saved.run_as
     if saved and saved.system_volume in lost:
-        wanted = note("restore", arguments_of(name, chosen.guests.get(name)))
-        wanted |= {RAN_AS: saved.run_as} if saved.run_as else {}
-        if not wanted.items() <= dig(vm, "metadata", "annotations", default={}).items():
-            patch["metadata"] = {"annotations": wanted}
+        wanted.update(note("restore", arguments_of(name, chosen.guests.get(name))))
+    if any(dig(vm, "metadata", "annotations", key) != text for key, text in wanted.items()):
+        patch["metadata"] = {"annotations": wanted}
     return patch
 
 

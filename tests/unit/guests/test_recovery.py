@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,6 +21,7 @@ from pyinfra_kubevirt.guests.copies.backups import (
 from pyinfra_kubevirt.guests.copies.cluster_manifest import (
     ClusterManifest,
     guests_among,
+    other_volumes_on,
     volumes_on,
 )
 from pyinfra_kubevirt.guests.copies.recovery import Recovery
@@ -27,6 +29,7 @@ from pyinfra_kubevirt.host.record import ClusterEntry
 from pyinfra_kubevirt.objects import Ref
 from pyinfra_kubevirt.objects.labels import CDI_API, KUBEVIRT_API, MANAGED
 from pyinfra_kubevirt.operations.disks import placeholders
+from pyinfra_kubevirt.operations.maintenance.cluster_restore import _unsound
 from pyinfra_kubevirt.settings import Settings
 
 DAY_ONE = datetime(2027, 1, 1, tzinfo=UTC)
@@ -231,3 +234,29 @@ def test_a_placeholder_takes_the_place_only_of_a_folder_with_no_data(tmp_path):
     assert missing.is_file() and empty.is_file()
     assert (full / "disk.img").read_text() == "data"
     subprocess.run(["sh", "-ec", placeholders.script_for([])], check=True)
+
+
+def test_a_surviving_folder_with_no_disk_or_with_half_a_restore_is_unsound(manifest, tmp_path):
+    def read(script, doing):
+        return subprocess.check_output(["sh", "-ec", script], text=True)
+
+    moved = [v.model_copy(update={"folder": f"{tmp_path}{v.folder}"}) for v in manifest.volumes]
+    manifest = manifest.model_copy(update={"volumes": moved})
+    session = SimpleNamespace(shell=SimpleNamespace(read=read))
+    disk, state = (tmp_path / folder[1:] for folder in (DISK, STATE))
+    (disk / "lost+found").mkdir(parents=True)
+    (state / ".incoming").mkdir(parents=True)
+    surviving = placeholders.with_data(session, (each.folder for each in moved))
+    assert _unsound(session, manifest, surviving) == [str(disk), str(state)]
+    (disk / "disk.img").touch()
+    (state / ".incoming").rename(state / "swtpm")
+    assert _unsound(session, manifest, surviving) == []
+
+
+def test_a_vm_on_a_csi_drivers_local_volume_is_refused(manifest):
+    volume, claim = bound("vms/pooled")
+    del volume["spec"]["hostPath"]
+    for machines, is_error in (([machine("cad", "pooled")], True), ([], False)):
+        others = other_volumes_on({"gpu1"}, [volume], [claim], machines)
+        (finding,) = recovery.not_covered(manifest.model_copy(update={"other_volumes": others}))
+        assert "vms/pooled" in finding.problem and finding.is_error == is_error

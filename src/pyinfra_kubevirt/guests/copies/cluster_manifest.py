@@ -15,7 +15,7 @@ from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.guests.on_node import pinned_to
 from pyinfra_kubevirt.host.record import ClusterEntry
 from pyinfra_kubevirt.objects import Object, Ref, dig
-from pyinfra_kubevirt.objects.cluster import full_name
+from pyinfra_kubevirt.objects.cluster import STATE_OF, full_name
 from pyinfra_kubevirt.objects.labels import is_ours
 
 FILE = "cluster.json"
@@ -39,6 +39,7 @@ class SavedVolume(_Part):
     machines: tuple[str, ...] = ()
     """The VMs whose disk or TPM state it is, as `namespace/name`."""
     is_golden: bool = False
+    is_state: bool = False
 
 
 class SavedGuest(_Part):
@@ -64,6 +65,8 @@ class ClusterManifest(_Part):
     """Every VM of the cluster, as `namespace/name`."""
     guests: dict[str, SavedGuest]
     volumes: tuple[SavedVolume, ...]
+    other_volumes: dict[str, tuple[str, ...]] = {}
+    """The node's claims whose data only their driver can find, each with the VMs that use it."""
 
     @property
     def cluster_id(self) -> str:
@@ -127,9 +130,28 @@ def volumes_on(
                     folder="/" + "/".join(filter(None, folder.split("/"))),
                     machines=users,
                     is_golden=is_golden and not users,
+                    is_state=STATE_OF in dig(claim, "metadata", "labels", default={}),
                 )
             )
     return tuple(found)
+
+
+def other_volumes_on(
+    node_names: set[str],
+    persistent_volumes: Sequence[Object],
+    claims: Sequence[Object],
+    machines: Sequence[Object],
+) -> dict[str, tuple[str, ...]]:
+    """Return the claims that are tied to the node and name no folder, as those of a CSI driver."""
+    tied = {
+        Ref.of(volume).name
+        for volume in persistent_volumes
+        if pinned_to(volume) & node_names
+        if not path_of(volume["spec"]) or volume["spec"].get("volumeMode") == "Block"
+    }
+    return {
+        full_name(c): _users(c, machines) for c in claims if dig(c, "spec", "volumeName") in tied
+    }
 
 
 def _users(claim: Object, machines: Sequence[Object]) -> tuple[str, ...]:

@@ -25,6 +25,12 @@ class Recovery(BaseModel):
     backup: ClusterBackup
     manifest: ClusterManifest
     guests: dict[str, Backup]
+    has_held_guests: bool = False
+    """Whether the guests have been halted once. A rerun must not stop those that run again."""
+
+    def has_made(self, cluster: ClusterFiles) -> bool:
+        ours = {*cluster.authorities} & {*self.manifest.entry.authorities}
+        return CA_KEY in cluster.present and bool(ours)
 
     def dump(self) -> str:
         return self.model_dump_json(indent=2) + "\n"
@@ -45,10 +51,7 @@ def require_bare(on_host: ClusterFiles, unfinished: Recovery | None) -> None:
     """Refuse a host with a cluster, unless an unfinished restore has put that cluster there."""
     if not on_host.present:
         return
-    if unfinished and CA_KEY in on_host.present:
-        if {*on_host.authorities} & {*unfinished.manifest.entry.authorities}:
-            return
-    elif unfinished and on_host.present == {ETCD_DATA}:
+    if unfinished and (unfinished.has_made(on_host) or on_host.present == {ETCD_DATA}):
         return
     raise Refusal(
         Finding(
@@ -154,6 +157,38 @@ def _partly_there(name: str, folders: set[str]) -> Finding:
     )
 
 
+def not_whole(folders: Sequence[str]) -> Iterator[Finding]:
+    if folders:
+        yield Finding(
+            "restore-disks-in-the-way",
+            "the host still has these folders of guests, but they hold no disk, or a restore or "
+            "rollback of them was interrupted:\n" + "\n".join(folders),
+            "Move all the folders of those guests away, to get them as they were backed up.",
+            is_waivable=False,
+        )
+
+
+def not_covered(manifest: ClusterManifest) -> Iterator[Finding]:
+    if volumes := manifest.other_volumes:
+        yield Finding(
+            "restore-volume-not-covered",
+            "these volumes were on the host, no backup holds them, and the restore cannot keep "
+            "anything from starting on them:\n" + "\n".join(volumes),
+            "Put their data back where their storage driver expects it. Then add "
+            "restore-volume-not-covered to waived_findings.",
+            Severity.ERROR if any(volumes.values()) else Severity.WARNING,
+        )
+
+
+def still_unfinished(under_way: Recovery, severity: Severity) -> Finding:
+    return Finding(
+        "restore-unfinished",
+        f"the restore from {under_way.backup} has not ended, so guests may be off or lack disks",
+        "Run deploys/restore.py again.",
+        severity,
+    )
+
+
 def _not_backed_up(name: str, chosen: ClusterBackup, *, has_vm: bool) -> Finding:
     return Finding(
         "restore-guest-not-backed-up",
@@ -182,6 +217,7 @@ def not_restored(volumes: Sequence[SavedVolume]) -> Iterator[Finding]:
             "nothing that uses one can start:\n"
             + "\n".join(f"{each.claim}: {each.folder}" for each in volumes),
             "Put your own copy of the folder in place of the file. To use the volume empty, "
-            "replace the file with an empty folder. Or delete the claim.",
+            "replace the file with an empty folder. Or delete the claim. A VM that uses one has "
+            "been halted: set its runStrategy again afterwards.",
             Severity.WARNING,
         )
