@@ -102,19 +102,28 @@ def configuration(settings: Settings, *, is_worker: bool) -> Object:
     overrides = settings.kubeadm_overrides
     first = overrides.get("JoinConfiguration" if is_worker else "InitConfiguration", {})
     skipped = [each for each in kubeadm.skipped_phases(settings) if each.startswith("addon")]
-    carried = {
-        "patches": first.get("patches"),
-        "ignorePreflightErrors": dig(first, "nodeRegistration", "ignorePreflightErrors"),
-        "skipPhases": skipped,
-    }
+    section = "node" if is_worker else "apply"
+    given = dict(overrides.get("UpgradeConfiguration", {}))
+    ignored = [
+        *dig(first, "nodeRegistration", "ignorePreflightErrors", default=[]),
+        *dig(given, section, "ignorePreflightErrors", default=[]),
+    ]
+    if {"addon", "addon/coredns"} & {*skipped} or dig(
+        overrides, "ClusterConfiguration", "dns", "disabled"
+    ):
+        # These run even if CoreDNS's phase is skipped, and fail where there is no CoreDNS.
+        ignored += ["CoreDNSUnsupportedPlugins", "CoreDNSMigration"]
+    if "all" in ignored:
+        ignored = ["all"]  # kubeadm allows no other name beside it
+    carried = {"patches": first.get("patches"), "skipPhases": skipped}
     patience = f"{max(settings.wait_timeout, _KUBEADMS_PATIENCE)}s"
     ours = {
         "apiVersion": kubeadm.API,
         "kind": "UpgradeConfiguration",
-        "node" if is_worker else "apply": {key: value for key, value in carried.items() if value},
+        section: {key: value for key, value in carried.items() if value},
         "timeouts": {"upgradeManifests": patience, **first.get("timeouts", {})},
     }
-    overridden = merged(ours, overrides.get("UpgradeConfiguration", {}))
+    overridden = merged(merged(ours, given), {section: {"ignorePreflightErrors": ignored}})
     return merged(overridden, {"apply": {"kubernetesVersion": settings.kubernetes_version}})
 
 

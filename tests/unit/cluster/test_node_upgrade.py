@@ -9,6 +9,8 @@ from pyinfra_kubevirt.cluster import kubeadm, upgrade
 from pyinfra_kubevirt.findings import Refusal
 from pyinfra_kubevirt.settings import Settings
 
+WITHOUT_COREDNS = ["CoreDNSUnsupportedPlugins", "CoreDNSMigration"]
+
 
 def marked(text):
     return {"metadata": {"annotations": {upgrade.MARK: text}}}
@@ -71,12 +73,13 @@ def test_what_the_init_or_the_join_was_told_is_carried_over():
     assert plane["apply"] == {
         "patches": {"directory": "/init"},
         "skipPhases": ["addon/coredns"],
+        "ignorePreflightErrors": WITHOUT_COREDNS,
         "etcdUpgrade": False,
         "kubernetesVersion": "v1.34.3",
     }
     assert plane["timeouts"]["kubernetesAPICall"] == "9m"
     assert upgrade.configuration(settings, is_worker=True)["node"] == {
-        "ignorePreflightErrors": ["Swap"],
+        "ignorePreflightErrors": ["Swap", *WITHOUT_COREDNS],
         "skipPhases": ["addon/coredns"],
     }
 
