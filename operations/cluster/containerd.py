@@ -67,6 +67,10 @@ def configure(session: Session) -> Steps:
         raise session.shell.failure(doing, masked(result.tail))
 
 
+def pending_diffs(session: Session) -> str:
+    return files.diffs(session, _wanted(session))
+
+
 def _wanted(session: Session) -> files.Wanted:
     existing = files.current(session, paths.CONTAINERD_CONFIG)
     wanted: dict[str, File | None] = {

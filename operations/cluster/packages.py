@@ -69,6 +69,11 @@ def trust_repository(session: Session) -> Steps:
     files.write(session, {paths.APT_KEYRING: File(key.keyring), **wanted})
 
 
+def source_diff(session: Session) -> str:
+    source = render("kubernetes.list", url=packages.repository_url(session.settings))
+    return files.diffs(session, {paths.APT_SOURCE: source})
+
+
 @step
 def kubernetes(session: Session) -> Steps:
     release = session.settings.kubernetes_version

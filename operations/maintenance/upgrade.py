@@ -33,6 +33,7 @@ from pyinfra_kubevirt.operations.maintenance.upgrade_plan import (
     plan_of,
     plane_goes_first,
     pods_here,
+    users_pods,
 )
 from pyinfra_kubevirt.remote.survey import survey_objects
 from pyinfra_kubevirt.runtime import Change, Session, Steps, on_control_plane, step
@@ -79,11 +80,23 @@ def _node(session: Session) -> Steps:
     plan = plan_of(session)
     if plan.needs_kubeadm or plan.needs_kubelet:
         steps = "".join(f"\n    {each}" for each in _described(session, plan))
-        yield Change(f"upgrade {plan.ref.name} to Kubernetes {plan.wanted}:{steps}")
+        diffs = "\n".join(
+            filter(None, [packages.source_diff(session), containerd.pending_diffs(session)])
+        )
+        yield Change(f"upgrade {plan.ref.name} to Kubernetes {plan.wanted}:{steps}", diffs)
         yield from packages.trust_repository(session)
         if plan.needs_kubeadm:
             yield from _run_kubeadm(session, plan)
-        yield from _replace_kubelet(session, plan_of(session))
+        yield from containerd.configure(session)
+        try:
+            yield from _replace_kubelet(session, plan_of(session))
+        except Refusal:
+            if plan.needs_drain or (plan.mark and plan.mark.uncordon):
+                session.log(
+                    "If the node was cordoned, it stays so, with its guests off, until a run of "
+                    "deploys/upgrade.py finishes"
+                )
+            raise
     # What is left shows in the cluster, so it needs no mark: a missing proof, a promised start.
     if is_cordoned(session.cluster.get(plan.ref)):
         session.log(f"{plan.ref.name} stays cordoned, so no card is proven and no guest started")
@@ -99,18 +112,23 @@ def _node(session: Session) -> Steps:
 
 
 def _described(session: Session, plan: NodePlan) -> Iterator[str]:
+    if packages.source_diff(session):
+        yield "point apt at the new version's repository"
     if plan.needs_kubeadm:
         renews = "" if session.is_worker else ", which restarts the API and renews its certificates"
         yield f"install kubeadm and run `kubeadm upgrade`{renews}"
+    if containerd.pending_diffs(session):
+        yield "reconfigure and restart containerd, which stops no container"
     guests = ", ".join(guests_to_stop(session))
     if plan.needs_drain:
         if guests:
             yield f"shut down {guests}"
-        yield "drain the node"
+        pods = ", ".join(map(full_name, users_pods(session)))
+        yield "drain the node" + (f", which deletes your pods {pods}" if pods else "")
     keeps = f", without stopping {guests}" if guests and not plan.needs_drain else ""
     yield f"install kubelet and kubectl, and restart the kubelet{keeps}"
     if is_cordoned(plan.node) and not (plan.mark and plan.mark.uncordon):
-        yield "leave the node cordoned, as it was"
+        yield "leave the node cordoned as it was, which keeps stopped guests off"
         return
     yield "prove each free card again"
     if absence_of(plan.node):
@@ -141,7 +159,6 @@ def _replace_kubelet(session: Session, plan: NodePlan) -> Steps:
         yield from _drain(session)
         mark = replace(mark, is_drained=True)
         _write(session, plan, mark)
-    yield from containerd.configure(session)
     yield Change(f"install kubelet and kubectl {plan.wanted}, and restart the kubelet")
     packages.install_held(session, KUBERNETES)
     session.cluster.delete(proof_record.record_ref(plan.ref.name))
@@ -177,7 +194,14 @@ def _drain(session: Session) -> Steps:
         left = [full_name(pod) for uid, pod in uids(pods_here(session)).items() if uid in doomed]
         return progressing(f"still there: {', '.join(left)}") if left else ready()
 
-    wait_until(client, probe, what="the node to drain", timeout=session.settings.wait_timeout)
+    wait_until(
+        client,
+        probe,
+        what="the node to drain",
+        timeout=session.settings.wait_timeout,
+        remedy="See `kubectl describe pod`. Remove that pod's finalizer, or delete it with "
+        "--force, and run again.",
+    )
 
 
 def _wait_for_kubelet(session: Session, plan: NodePlan) -> None:

@@ -163,6 +163,11 @@ def drain_obstacles(session: Session) -> Iterator[Finding]:
             is_waivable=False,
         )
     yield from upgrade.pods_come_back(pods_here(session))
+    yield from upgrade.no_data_is_lost(users_pods(session))
+
+
+def users_pods(session: Session) -> list[Object]:
+    return upgrade.of_the_user(pods_here(session), bundles.installed_components(session).values())
 
 
 def is_cordoned(node: Object | None) -> bool:

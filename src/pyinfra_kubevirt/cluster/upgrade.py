@@ -13,6 +13,7 @@ from pyinfra_kubevirt.settings import Settings
 
 MARK = "pyinfra-kubevirt/upgrade"
 _FORMAT = 1
+_SYSTEM_NAMESPACES = ("kube-system", "kubevirt", "cdi", "minio")
 _KUBEADMS_PATIENCE = 300
 
 
@@ -83,6 +84,29 @@ def pods_come_back(pods: Iterable[Object]) -> Iterator[Finding]:
             "pod-unmanaged",
             f"the drain would delete pods that nothing makes again: {', '.join(lost)}",
             "Delete them yourself, or add pod-unmanaged to waived_findings.",
+        )
+
+
+def of_the_user(pods: Iterable[Object], our_namespaces: Iterable[str | None]) -> list[Object]:
+    """Return the pods that a drain deletes, less those of the add-ons and the guests."""
+    ours = {*_SYSTEM_NAMESPACES, *our_namespaces}
+    return [
+        pod
+        for pod in to_drain(pods)
+        if pod["metadata"]["namespace"] not in ours
+        and not {"kubevirt.io", "cdi.kubevirt.io"} & {*dig(pod, "metadata", "labels", default={})}
+    ]
+
+
+def no_data_is_lost(users_pods: Iterable[Object]) -> Iterator[Finding]:
+    def has_scratch(pod: Object) -> bool:
+        return any("emptyDir" in each for each in dig(pod, "spec", "volumes", default=[]))
+
+    if names := ", ".join(map(full_name, filter(has_scratch, users_pods))):
+        yield Finding(
+            "pod-data-lost",
+            f"the drain would delete what these pods keep in emptyDir volumes: {names}",
+            "If they can lose it, add pod-data-lost to waived_findings.",
         )
 
 

@@ -153,7 +153,9 @@ def test_a_third_run_finishes_it_with_the_card_proven_and_the_guest_back(host):
 
 def test_afterwards_an_inventory_with_no_version_changes_nothing(host):
     unset = {"kubernetes_version": None}
-    assert run_pyinfra(host, UPGRADE, **unset).changes == []
+    again = run_pyinfra(host, UPGRADE, **unset)
+    succeeded(again)
+    assert again.changes == []
     site = run_pyinfra(host, SITE, **unset)
     assert "kubeadm-config-changed" not in succeeded(site)
     assert site.changes == []

@@ -47,6 +47,15 @@ def test_a_drain_spares_the_nodes_own_pods_and_names_those_that_would_be_lost():
     assert found.problem.endswith(": n/bare")
 
 
+def test_only_the_users_own_scratch_data_stands_in_the_way():
+    scratch = {"spec": {"volumes": [{"name": "tmp", "emptyDir": {}}]}}
+    launcher = pod("launcher", "VirtualMachineInstance", labels={"kubevirt.io": "virt-launcher"})
+    pods = [pod("cache", "ReplicaSet") | scratch, pod("web", "ReplicaSet"), launcher | scratch]
+    [found] = upgrade.no_data_is_lost(upgrade.of_the_user(pods, []))
+    assert found.problem.endswith(": n/cache")
+    assert upgrade.of_the_user(pods, ["n"]) == []
+
+
 @pytest.mark.parametrize(
     ("runtime", "wanted", "is_refused"),
     [("1.7.24", "v1.35.10", False), ("1.7.24", "v1.36.0", True), ("2.2.1", "v1.36.0", False)],
