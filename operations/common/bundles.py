@@ -145,10 +145,14 @@ def installed_components(session: Session) -> dict[str, str | None]:
 
 
 def _all_ours(session: Session) -> dict[str, list[Object]]:
-    return {name: _ours(session, name) for name in _WITNESSES}
+    by_kind = {kind: listed(session, "apps/v1", kind) for kind in ("Deployment", "DaemonSet")}
+    return {name: _ours_among(by_kind[kind], name) for name, (kind, _) in _WITNESSES.items()}
 
 
 def _ours(session: Session, component: str) -> list[Object]:
-    kind, name = _WITNESSES[component]
-    found = listed(session, "apps/v1", kind)
+    return _ours_among(listed(session, "apps/v1", _WITNESSES[component][0]), component)
+
+
+def _ours_among(found: list[Object], component: str) -> list[Object]:
+    _, name = _WITNESSES[component]
     return [each for each in found if Ref.of(each).name == name and was_applied_by_us(each)]
