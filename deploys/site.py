@@ -14,7 +14,7 @@ from pyinfra_kubevirt.deploys.s12_lan import lan
 from pyinfra_kubevirt.deploys.s13_metallb import metallb
 from pyinfra_kubevirt.operations.common import bundles
 from pyinfra_kubevirt.operations.guests import service_state
-from pyinfra_kubevirt.operations.maintenance import kernel_default
+from pyinfra_kubevirt.operations.maintenance import cluster_restore, kernel_default
 from pyinfra_kubevirt.operations.site import prefetch
 from pyinfra_kubevirt.runtime import run_as_file, stage
 from pyinfra_kubevirt.settings import Settings
@@ -25,6 +25,7 @@ def site(settings: Settings) -> None:
     """From a bare host to a proven GPU and, if one is configured, a running guest."""
     prefetch.read_ahead(name="Look at the host and the cluster")
     keep_certificates_valid(settings)
+    cluster_restore.none_is_unfinished(name="No restore is unfinished")
     bundles.versions_are_allowed(name="The versions are compatible, and any upgrade is allowed")
     first = {"host": host, "preflight": preflight, "kubernetes": kubernetes}
     for name in platform_of(settings).first_stages:

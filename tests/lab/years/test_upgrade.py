@@ -96,6 +96,12 @@ def killed_at(host, change, then=lambda _: None):
     pytest.fail(f"the run ended before it came to: {change}")
 
 
+def test_site_with_no_version_leaves_the_older_kubernetes_as_it_is(host):
+    running = wait_for_the_vm(host)["metadata"]["uid"]
+    succeeded(run_pyinfra(host, SITE, **AS_INSTALLED | {"kubernetes_version": None}))
+    assert (versions(host), instance(host)["metadata"]["uid"]) == ([OLD, OLD], running)
+
+
 def test_nothing_is_upgraded_without_consent_and_the_preview_names_the_guest(host):
     running = wait_for_the_vm(host)["metadata"]["uid"]
     assert "vms/windows" in refused(run_pyinfra(host, UPGRADE), "guests-running")
