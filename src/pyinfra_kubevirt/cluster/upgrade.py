@@ -13,6 +13,7 @@ from pyinfra_kubevirt.settings import Settings
 
 MARK = "pyinfra-kubevirt/upgrade"
 _FORMAT = 1
+_SYSTEM_NAMESPACES = ("kube-system", "kubevirt", "cdi", "minio")
 _KUBEADMS_PATIENCE = 300
 
 
@@ -86,6 +87,29 @@ def pods_come_back(pods: Iterable[Object]) -> Iterator[Finding]:
         )
 
 
+def of_the_user(pods: Iterable[Object], our_namespaces: Iterable[str | None]) -> list[Object]:
+    """Return the pods that a drain deletes, less those of the add-ons and the guests."""
+    ours = {*_SYSTEM_NAMESPACES, *our_namespaces}
+    return [
+        pod
+        for pod in to_drain(pods)
+        if pod["metadata"]["namespace"] not in ours
+        and not {"kubevirt.io", "cdi.kubevirt.io"} & {*dig(pod, "metadata", "labels", default={})}
+    ]
+
+
+def no_data_is_lost(users_pods: Iterable[Object]) -> Iterator[Finding]:
+    def has_scratch(pod: Object) -> bool:
+        return any("emptyDir" in each for each in dig(pod, "spec", "volumes", default=[]))
+
+    if names := ", ".join(map(full_name, filter(has_scratch, users_pods))):
+        yield Finding(
+            "pod-data-lost",
+            f"the drain would delete what these pods keep in emptyDir volumes: {names}",
+            "If they can lose it, add pod-data-lost to waived_findings.",
+        )
+
+
 def _controller(pod: Object) -> str | None:
     if dig(pod, "metadata", "annotations", "kubernetes.io/config.mirror"):
         return "Node"
@@ -102,19 +126,28 @@ def configuration(settings: Settings, *, is_worker: bool) -> Object:
     overrides = settings.kubeadm_overrides
     first = overrides.get("JoinConfiguration" if is_worker else "InitConfiguration", {})
     skipped = [each for each in kubeadm.skipped_phases(settings) if each.startswith("addon")]
-    carried = {
-        "patches": first.get("patches"),
-        "ignorePreflightErrors": dig(first, "nodeRegistration", "ignorePreflightErrors"),
-        "skipPhases": skipped,
-    }
+    section = "node" if is_worker else "apply"
+    given = dict(overrides.get("UpgradeConfiguration", {}))
+    ignored = [
+        *dig(first, "nodeRegistration", "ignorePreflightErrors", default=[]),
+        *dig(given, section, "ignorePreflightErrors", default=[]),
+    ]
+    if {"addon", "addon/coredns"} & {*skipped} or dig(
+        overrides, "ClusterConfiguration", "dns", "disabled"
+    ):
+        # These run even if CoreDNS's phase is skipped, and fail where there is no CoreDNS.
+        ignored += ["CoreDNSUnsupportedPlugins", "CoreDNSMigration"]
+    if "all" in ignored:
+        ignored = ["all"]  # kubeadm allows no other name beside it
+    carried = {"patches": first.get("patches"), "skipPhases": skipped}
     patience = f"{max(settings.wait_timeout, _KUBEADMS_PATIENCE)}s"
     ours = {
         "apiVersion": kubeadm.API,
         "kind": "UpgradeConfiguration",
-        "node" if is_worker else "apply": {key: value for key, value in carried.items() if value},
+        section: {key: value for key, value in carried.items() if value},
         "timeouts": {"upgradeManifests": patience, **first.get("timeouts", {})},
     }
-    overridden = merged(ours, overrides.get("UpgradeConfiguration", {}))
+    overridden = merged(merged(ours, given), {section: {"ignorePreflightErrors": ignored}})
     return merged(overridden, {"apply": {"kubernetesVersion": settings.kubernetes_version}})
 
 
