@@ -97,6 +97,7 @@ def photos(rig):
     by_hand = [declared(unattended=None, gpu_driver=None)]
     output = succeeded(rig.pyinfra(IMPORT, GUESTS, guests=by_hand))
     assert "guest connect" in output and "cad --vnc" in output and "runs: RDP" not in output
+    assert "connect --vnc" in rig.run("pyinfra-kubevirt", "status", rig.inventory()).output
     return digest(rig, "cad-disk-photos")
 
 

@@ -129,6 +129,8 @@ def _size_or_state(disk: Object) -> str:
 def _guest_cells(guest: Object) -> list[str | None]:
     disks = (f"{disk['name']} ({_size_or_state(disk)})" for disk in guest["disks"])
     ways_in = list(_ways_in(guest["connect"]))
+    if guest.get("awaits_install"):
+        ways_in = ["its screen, with guest connect --vnc"]
     if lan := guest.get("lan"):
         ways_in.append(f"LAN {lan['address'] or 'by MAC ' + lan['mac']}")
     lists = [", ".join(each) for each in (disks, guest["addresses"], ways_in)]

@@ -8,7 +8,7 @@ from pyinfra_kubevirt.disks.vm_volumes import volumes_of
 from pyinfra_kubevirt.disks.volumes import SIZE, note
 from pyinfra_kubevirt.gpu.providers import View
 from pyinfra_kubevirt.gpu.providers.availability import card_availability, permitted_offers, places
-from pyinfra_kubevirt.guests.endpoint import address_of_node, outside_endpoint
+from pyinfra_kubevirt.guests.endpoint import address_of_node, may_await_install, outside_endpoint
 from pyinfra_kubevirt.guests.network import has_lan, lan_address
 from pyinfra_kubevirt.objects import Object, dig, is_true, quantity
 from pyinfra_kubevirt.objects.cluster import (
@@ -96,6 +96,7 @@ def guest_rows(cluster: ClusterState, addresses: Mapping[str, str | None]) -> It
             "disks": list(_disks(cluster, vm)),
             "addresses": [each["ipAddress"] for each in interfaces if each.get("ipAddress")],
             "connect": list(_endpoints(cluster, vm, node_address)),
+            **({"awaits_install": True} if may_await_install(instance) else {}),
         } | _lan(template["spec"], instance)
 
 
