@@ -156,8 +156,8 @@ def record_closed(session: Session) -> Steps:
         if paths.RECORD not in doomed:
             files.store(session, paths.RECORD, File.of(record.dump()))
             return
-        own = join([paths.ORIGINALS, paths.LAST_OUTPUT, paths.OUR_CA, paths.RECORD])
-        script = f"rm -rf {own}; rmdir --ignore-fail-on-non-empty {paths.STATE}"
+        own = (paths.ORIGINALS, paths.LAST_OUTPUT, paths.OUR_CA, paths.RESTORE_RECORD, paths.RECORD)
+        script = f"rm -rf {join(own)}; rmdir --ignore-fail-on-non-empty {paths.STATE}"
         session.shell.run(script, doing="removing the record")
 
 

@@ -9,6 +9,7 @@ KUBEADM_CONFIG = f"{STATE}/kubeadm.yaml"
 OUR_CA = f"{STATE}/cluster-ca.crt"
 KEPT_DISKS = f"{STATE}/kept-disks.json"
 KNOWN_REPOSITORIES = f"{STATE}/backup-repositories"
+RESTORE_RECORD = f"{STATE}/restore.json"
 
 UDEV_RULE = "/etc/udev/rules.d/10-pyinfra-kubevirt-vfio.rules"
 # Read in order of name, so this comes after NVIDIA's 71-nvidia.rules.
@@ -85,6 +86,7 @@ MANAGED = (
     CONTAINERD_PROXY,
     PRIVATE_CA,
     KEPT_DISKS,
+    RESTORE_RECORD,
     KUBELET_POLICY,
     KUBELET_POLICY_DROP_IN,
     CPUS_AND_PAGES,
