@@ -236,7 +236,9 @@ def _prove_cards(session: Session) -> Steps:
 
 def _start_guests(session: Session) -> Steps:
     owed = _owed_a_start(session)
-    yield from resume_guests(session)
+    for change in resume_guests(session):
+        # As a rule it was this very run that stopped them.
+        yield Change(change.description.removesuffix(", left off by an interrupted run"))
     started = [] if session.previewing else sorted(owed - _owed_a_start(session), key=str)
     for vm in started:
         power.wait_running(session.cluster_handle, vm)
