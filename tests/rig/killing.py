@@ -1,6 +1,7 @@
 """Kills a run after each of its changes in turn, until one run gets through."""
 
 import json
+import re
 
 from pyinfra_kubevirt.host import paths
 from tests.rig.expect import succeeded
@@ -63,7 +64,7 @@ def killed_at_each_change(start, finish_run):
         for line in run.stdout:
             seen.append(line)
             operation = line.partition("Starting operation: ")[2].strip() or operation
-            change = line.strip() if "] Now: " in line else ""
+            change = line.strip() if re.search(r"\] +Now: ", line) else ""
             if change and (operation, change) not in cut_short:
                 run.kill()
                 run.communicate()
