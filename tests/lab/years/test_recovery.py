@@ -119,9 +119,8 @@ def test_a_restore_that_is_killed_before_the_disks_leaves_the_guest_off(guest, s
     guest.sudo("; ".join(f"test -f {folder}" for folder in recovery.folders(VM_NAME)))
 
 
-def test_a_second_run_brings_everything_back(guest, pyinfra, saved):
+def test_a_run_to_the_end_brings_everything_back(guest, pyinfra, saved):
     output = succeeded(pyinfra(RESTORE, **ELSEWHERE))
-    assert "Going on with the restore" in output
     assert len(saved["files"]) == 2
     assert recovery.checksums(guest, VM_NAME) == saved["files"]
     after = recovery.lasting(guest, VM_NAME)

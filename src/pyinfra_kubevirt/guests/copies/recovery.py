@@ -13,7 +13,7 @@ from pyinfra_kubevirt.guests.copies.cluster_manifest import ClusterManifest, Sav
 from pyinfra_kubevirt.host import paths
 from pyinfra_kubevirt.objects import Object, dig
 
-RECORD = f"{paths.STATE}/restore.json"
+RECORD = paths.RESTORE_RECORD
 
 
 class Recovery(BaseModel):
