@@ -130,8 +130,7 @@ systemctl restart kubelet"""
 
 
 def _kubeadm(session: Session, arguments: str) -> str:
-    address = node_state(session).cluster.values.get("advertise-address", "0.0.0.0")
-    config = yamlio.dump_all(plan.signing_documents(session.settings, address, _VERSION))
+    config = yamlio.dump_all(plan.signing_documents(session.settings, _VERSION))
     # The output goes to a variable first, so a dropped connection cannot end kubeadm half-way.
     script = f"""set -e; config=$(mktemp {_CONFIG}.XXXXXX); log=$config.log
 trap 'rm -f "$config" "$log"' EXIT

@@ -112,7 +112,7 @@ def clock_faults(seen: Certificates, controller_time: datetime) -> Iterator[Find
         )
 
 
-def signing_documents(settings: Settings, address: str, version: str) -> list[Object]:
+def signing_documents(settings: Settings, version: str) -> list[Object]:
     """Return a configuration with which kubeadm signs, and asks neither the API nor the internet.
 
     The one that made the cluster will not do, since kubeadm refuses its version after upgrades.
@@ -123,7 +123,8 @@ def signing_documents(settings: Settings, address: str, version: str) -> list[Ob
         {
             "apiVersion": kubeadm.API,
             "kind": "InitConfiguration",
-            "localAPIEndpoint": {"advertiseAddress": address},
+            # Neither is used or signed. Left out, they would be looked for on the host.
+            "localAPIEndpoint": {"advertiseAddress": "192.0.2.1"},
             "nodeRegistration": {"name": "signer", "criSocket": kubeadm.CRI_SOCKET},
         },
         {

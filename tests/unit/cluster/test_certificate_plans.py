@@ -31,7 +31,7 @@ def test_a_short_lifetime_is_not_always_due(period, days):
     overrides = {"ClusterConfiguration": {"certificateValidityPeriod": period}}
     settings = Settings(kubeadm_overrides=overrides)
     assert notice(settings) == days * DAY
-    signing = certificates.signing_documents(settings, "192.0.2.1", "v1.34.3")
+    signing = certificates.signing_documents(settings, "v1.34.3")
     assert signing[1]["certificateValidityPeriod"] == period
 
 
