@@ -23,6 +23,7 @@ from pyinfra_kubevirt.operations.guests.power import (
     stop,
 )
 from pyinfra_kubevirt.operations.guests.undeclared import declared_in_cluster
+from pyinfra_kubevirt.remote.survey import survey_guests
 from pyinfra_kubevirt.runtime import Change, Session, Steps
 
 _SCHEDULABLE = "kubevirt.io/schedulable"
@@ -109,6 +110,7 @@ def _owed(
     if not (owed := list(filter(is_owed_a_start, listed))) or service_state.absence(session):
         return []
     held = _kept_off(session) + ([] if are_redefined else _outdated(session, owed))
+    held += _on_other_cordoned_nodes(session, owed)
     # Another host may be holding its own guests off while it changes its hardware.
     of_others = declared_in_cluster(session) - declared_names([session.settings])
     return [
@@ -116,6 +118,18 @@ def _owed(
         for vm in owed
         if Ref.of(vm) not in held
         if full_name(vm) not in of_others or Ref.of(vm) in stopped_here
+    ]
+
+
+def _on_other_cordoned_nodes(session: Session, vms: list[Object]) -> list[Ref]:
+    """Return the VMs that cannot start until another host's upgrade has ended."""
+    cluster = survey_guests(session.objects)
+    cordoned = {Ref.of(node).name for node in cluster.nodes if dig(node, "spec", "unschedulable")}
+    others = cordoned - set(session.node_names)
+    return [
+        Ref.of(vm)
+        for vm in vms
+        if cluster.home_of(full_name(vm), vm["spec"]["template"]["spec"]) in others
     ]
 
 
