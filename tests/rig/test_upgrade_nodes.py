@@ -130,7 +130,7 @@ def test_it_finishes_after_a_kill_at_each_change(rig):
     assert versions(rig) == [MINOR] * 3
     for node in rig.api.list("Node"):
         assert not node["spec"].get("unschedulable")
-        assert MARK not in node["metadata"]["annotations"]
+        assert MARK not in node["metadata"].get("annotations", {})
     uid, phase = instance(rig)
     assert (uid != first, phase) == (True, "Running")
     assert "proof-postponed" not in quiet(rig, SITE)
