@@ -35,7 +35,8 @@ def resume_guests(session: Session, *, are_redefined: bool = False) -> Steps:
     Until stage 07 has redefined the VMs, one that no longer fits the host's hardware stays off.
     """
     owed = _owed(session, are_redefined=are_redefined)
-    if owed := [vm for vm in owed if not _lives_elsewhere(session, vm)]:
+    theirs = _left_to_other_nodes(session) if owed else []
+    if owed := [vm for vm in owed if not (vm in theirs or _lives_elsewhere(session, vm))]:
         yield Change(f"start {', '.join(vm.name for vm in owed)}, left off by an interrupted run")
         for vm in owed:
             keep_promise(session.cluster_handle, vm)
@@ -110,7 +111,6 @@ def _owed(
     if not (owed := list(filter(is_owed_a_start, listed))) or service_state.absence(session):
         return []
     held = _kept_off(session) + ([] if are_redefined else _outdated(session, owed))
-    held += _on_other_cordoned_nodes(session, owed)
     # Another host may be holding its own guests off while it changes its hardware.
     of_others = declared_in_cluster(session) - declared_names([session.settings])
     return [
@@ -121,14 +121,15 @@ def _owed(
     ]
 
 
-def _on_other_cordoned_nodes(session: Session, vms: list[Object]) -> list[Ref]:
-    """Return the VMs that cannot start until another host's upgrade has ended."""
+def _left_to_other_nodes(session: Session) -> list[Ref]:
+    """Return the VMs of other nodes that are cordoned, or that this run will ready by itself."""
     cluster = survey_guests(session.objects)
     cordoned = {Ref.of(node).name for node in cluster.nodes if dig(node, "spec", "unschedulable")}
-    others = cordoned - set(session.node_names)
+    of_peers = {name for peer in session.peers for name in peer.node_names}
+    others = (cordoned | of_peers) - set(session.node_names)
     return [
         Ref.of(vm)
-        for vm in vms
+        for vm in cluster.vms
         if cluster.home_of(full_name(vm), vm["spec"]["template"]["spec"]) in others
     ]
 
